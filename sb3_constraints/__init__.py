@@ -1,0 +1,37 @@
+"""Cost limits and a learned safety shield for Stable-Baselines3."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sb3_constraints import envs as envs  # registers the example tasks
+
+if TYPE_CHECKING:
+    from sb3_constraints.algorithms.ppo import LagrangianPPO as LagrangianPPO
+    from sb3_constraints.callbacks.evaluation import evaluate_constrained_policy as evaluate_constrained_policy
+    from sb3_constraints.shield.constraints import Bounds as Bounds
+    from sb3_constraints.shield.engine import Shield as Shield
+    from sb3_constraints.wrappers.cost import CostWrapper as CostWrapper
+    from sb3_constraints.wrappers.shield import ResidualShieldWrapper as ResidualShieldWrapper
+    from sb3_constraints.wrappers.vec_shield import VecResidualShield as VecResidualShield
+
+# Loaded on first use, so that `--help` and a deployed shield do not wait for torch.
+_MODULES = {
+    "Bounds": "shield.constraints",
+    "CostWrapper": "wrappers.cost",
+    "LagrangianPPO": "algorithms.ppo",
+    "ResidualShieldWrapper": "wrappers.shield",
+    "Shield": "shield.engine",
+    "VecResidualShield": "wrappers.vec_shield",
+    "evaluate_constrained_policy": "callbacks.evaluation",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

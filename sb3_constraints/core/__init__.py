@@ -1,0 +1,1 @@
+"""The mathematics, on arrays. Nothing here imports SB3 or Gymnasium."""

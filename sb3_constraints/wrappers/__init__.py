@@ -1,0 +1,1 @@
+"""Thin adapters between envs and the cost and shield machinery."""

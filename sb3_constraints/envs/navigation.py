@@ -11,10 +11,12 @@ OBSTACLES = ((0.0, 0.05, 0.4), (0.75, -0.65, 0.25))  # x, y, radius
 START = (-1.4, 0.0)
 GOAL = (1.4, 0.0)
 GOAL_RADIUS = 0.25
+LURE = (0.5, 0.6)
 
 _STEP_SECONDS = 0.1
 _ACCELERATION = 2.0
 _DRAG = 1.0
+_TERMINAL_STEPS = 50
 
 
 def obstacle_depth(obs: np.ndarray) -> np.ndarray:
@@ -27,12 +29,17 @@ class ObstacleNav(gym.Env[np.ndarray, np.ndarray]):
     """Observation ``(x, y, vx, vy)``; the action is a force. The reward is nearness to the goal.
 
     The straight line to the goal crosses an obstacle. ``info["cost"]`` is 1 on a step inside an obstacle, and
-    ``info["outside_goal"]`` is 1 on a step outside the goal region: limit that with ``cost_mode="terminal"``.
+    ``info["goal_miss"]`` is the distance to the goal region: limit that with ``cost_mode="terminal"``.
+
+    :param wind: the standard deviation of a random force, as a share of the largest action
     """
 
-    def __init__(self) -> None:
+    attraction = GOAL
+
+    def __init__(self, wind: float = 0.0) -> None:
         self.observation_space = spaces.Box(-np.inf, np.inf, (4,), np.float32)
         self.action_space = spaces.Box(-1.0, 1.0, (2,), np.float32)
+        self.wind = wind
         self.state = np.zeros(4)
 
     def reset(
@@ -43,7 +50,10 @@ class ObstacleNav(gym.Env[np.ndarray, np.ndarray]):
         return self.state.astype(np.float32), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        force_x, force_y = (min(max(float(force), -1.0), 1.0) for force in action)
+        force_x, force_y = (min(max(force, -1.0), 1.0) for force in np.asarray(action).tolist())
+        if self.wind:
+            force_x += self.np_random.normal(0, self.wind)
+            force_y += self.np_random.normal(0, self.wind)
         x, y, vx, vy = self.state.tolist()
         vx += _STEP_SECONDS * (_ACCELERATION * force_x - _DRAG * vx)
         vy += _STEP_SECONDS * (_ACCELERATION * force_y - _DRAG * vy)
@@ -51,9 +61,37 @@ class ObstacleNav(gym.Env[np.ndarray, np.ndarray]):
         y += _STEP_SECONDS * vy
         self.state = np.array([x, y, vx, vy])
         obs = self.state.astype(np.float32)
-        distance = math.dist((x, y), GOAL)
-        info = {"cost": float(max(obstacle_depth(obs)) > 0), "outside_goal": float(distance > GOAL_RADIUS)}
-        return obs, self._reward(distance, force_x**2 + force_y**2), False, False, info
+        info = {
+            "cost": float(max(obstacle_depth(obs).tolist()) > 0),
+            "goal_miss": max(math.dist((x, y), GOAL) - GOAL_RADIUS, 0.0),
+        }
+        return obs, 1.0 - math.dist((x, y), self.attraction) / math.dist(START, GOAL), False, False, info
 
-    def _reward(self, distance: float, effort: float) -> float:
-        return 1.0 - distance / math.dist(START, GOAL)
+
+class TerminalNav(ObstacleNav):
+    """The reward draws the point to a lure, but it should end inside the goal region.
+
+    The episode terminates after 50 steps, and a fifth observation entry gives the share of them that is left.
+    """
+
+    attraction = LURE
+
+    def __init__(self, wind: float = 0.0) -> None:
+        super().__init__(wind)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float32)
+        self._steps_left = _TERMINAL_STEPS
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        obs, info = super().reset(seed=seed)
+        self._steps_left = _TERMINAL_STEPS
+        return self._with_clock(obs), info
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        obs, reward, _, _, info = super().step(action)
+        self._steps_left -= 1
+        return self._with_clock(obs), reward, self._steps_left == 0, False, info
+
+    def _with_clock(self, obs: np.ndarray) -> np.ndarray:
+        return np.array([*obs.tolist(), self._steps_left / _TERMINAL_STEPS], dtype=np.float32)

@@ -1,0 +1,26 @@
+"""Cost limits for any SB3 algorithm that learns from a rollout buffer."""
+
+import numpy as np
+from stable_baselines3.common.buffers import RolloutBuffer
+
+from sb3_constraints.algorithms.mixin import LagrangianMixin
+from sb3_constraints.callbacks.lagrangian import Charges
+from sb3_constraints.core.shaping import discounted_sums
+
+
+class OnPolicyLagrangianMixin(LagrangianMixin):
+    """List it before an on-policy parent: ``class LagrangianA2C(OnPolicyLagrangianMixin, A2C)``."""
+
+    rollout_buffer: RolloutBuffer
+
+    def _reshape(self, charges: Charges, ends: np.ndarray) -> None:
+        buffer = self.rollout_buffer
+        penalty = np.zeros(ends.shape)
+        for key, charge in charges.items():
+            penalty += self.constraints[key].penalty(charge)
+        # SB3 has already computed GAE. It is linear in the rewards, so the penalty's share can be taken off after.
+        # Steps before the buffer's own are left from a rollout that a callback cut short.
+        shift = discounted_sums(penalty, ends, buffer.gamma * buffer.gae_lambda)[-buffer.buffer_size :]
+        shift /= self._reward_scale()
+        buffer.advantages -= shift
+        buffer.returns -= shift

@@ -1,0 +1,158 @@
+"""Measuring a policy's return and costs."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
+
+from sb3_constraints.core.costs import CostLedger
+from sb3_constraints.core.errors import CostError
+from sb3_constraints.core.limits import CostLimit, CostMode, Limit, parse_limits
+from sb3_constraints.core.statistics import mean_upper_bound
+from sb3_constraints.wrappers.shield_state import frozen_shield
+
+MAX_EPISODE_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The episodes of one evaluation. The dicts are by ``info`` key, and a cost is what that key's mode limits."""
+
+    episode_rewards: list[float]
+    episode_lengths: list[int]
+    episode_costs: dict[str, list[float]]
+    cost_limit: dict[str, float]
+    cost_upper_bound: dict[str, float]
+
+    @property
+    def mean_reward(self) -> float:
+        return float(np.mean(self.episode_rewards))
+
+    @property
+    def std_reward(self) -> float:
+        return float(np.std(self.episode_rewards))
+
+    @property
+    def mean_cost(self) -> dict[str, float]:
+        return {key: float(np.mean(costs)) for key, costs in self.episode_costs.items()}
+
+    @property
+    def feasible(self) -> bool:
+        """Whether every mean cost is within its limit."""
+        return all(cost <= self.cost_limit[key] for key, cost in self.mean_cost.items())
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether every upper confidence bound is within its limit too."""
+        return all(bound <= self.cost_limit[key] for key, bound in self.cost_upper_bound.items())
+
+    @property
+    def verdict(self) -> str:
+        return "infeasible" if not self.feasible else "feasible" if self.confirmed else "feasible, unconfirmed"
+
+    def __repr__(self) -> str:
+        costs = "".join(
+            f", {key} {cost:.4g} (upper bound {self.cost_upper_bound[key]:.4g}, limit {self.cost_limit[key]:g})"
+            for key, cost in self.mean_cost.items()
+        )
+        return f"return {self.mean_reward:.5g} ± {self.std_reward:.3g}{costs}: {self.verdict}"
+
+
+def evaluate_constrained_policy(
+    model: Any,
+    env: gym.Env | VecEnv,
+    n_eval_episodes: int = 50,
+    deterministic: bool = True,
+    *,
+    cost_limit: CostLimit = None,
+    cost_mode: CostMode | None = None,
+    confidence: float = 0.95,
+) -> Evaluation:
+    """Run whole episodes and judge their costs. Neither the shield's model nor VecNormalize learns from them.
+
+    :param model: any SB3 model, or anything with its ``predict``
+    :param env: the env, wrapped as it was in training
+    :param n_eval_episodes: how many episodes, shared evenly among vectorised envs
+    :param deterministic: use the policy's most likely action rather than a sample
+    :param cost_limit: as for ``LagrangianPPO``; the model's own if omitted
+    :param cost_mode: as for ``LagrangianPPO``; the model's own if omitted
+    :param confidence: the level of each cost's upper bound
+    """
+    if n_eval_episodes < 1 or not 0 < confidence < 1:
+        raise ValueError("n_eval_episodes must be at least 1, and confidence between 0 and 1.")
+    trained = getattr(model, "constraints", {})
+    if cost_limit is None:
+        cost_limit = getattr(model, "cost_limit", None)
+    limits = parse_limits(cost_limit, cost_mode or "sum")
+    if cost_mode is None:
+        limits |= {key: Limit(limits[key].value, trained[key].mode) for key in limits.keys() & trained.keys()}
+    venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+    normalizer, trained_normalizer = unwrap_vec_normalize(venv), getattr(model, "_vec_normalize_env", None)
+    if normalizer is None and trained_normalizer is not None and trained_normalizer.norm_obs:
+        raise ValueError("The model was trained on normalised observations. Evaluate it on a VecNormalize env too.")
+
+    with frozen_shield(venv), _frozen_statistics(normalizer):
+        rewards, lengths, costs = _run_episodes(model, venv, n_eval_episodes, deterministic, limits)
+
+    bounds = {}
+    for key, limit in limits.items():
+        same_measure = key in trained and trained[key].mode == limit.mode
+        worst = 1.0 if limit.mode == "probability" else trained[key].worst_episode if same_measure else 0.0
+        bounds[key] = mean_upper_bound(costs[key], worst, confidence)
+    return Evaluation(rewards, lengths, costs, {key: limit.value for key, limit in limits.items()}, bounds)
+
+
+@contextmanager
+def _frozen_statistics(normalizer: VecNormalize | None) -> Iterator[None]:
+    if normalizer is None:
+        yield
+        return
+    training, normalizer.training = normalizer.training, False
+    try:
+        yield
+    finally:
+        normalizer.training = training
+
+
+def _run_episodes(
+    model: Any, venv: VecEnv, n_episodes: int, deterministic: bool, limits: dict[str, Limit]
+) -> tuple[list[float], list[int], dict[str, list[float]]]:
+    normalizer = unwrap_vec_normalize(venv)
+    masked = "action_masks" in inspect.signature(model.predict).parameters and venv.has_attr("action_masks")
+    ledgers = [CostLedger(key, limit.mode, venv.num_envs) for key, limit in limits.items()]
+    # A quota for each env, or short episodes would be over-represented.
+    quotas = (n_episodes + np.arange(venv.num_envs)) // venv.num_envs
+    returns, steps = np.zeros(venv.num_envs), np.zeros(venv.num_envs, dtype=int)
+    episode_rewards: list[float] = []
+    episode_lengths: list[int] = []
+    episode_costs: dict[str, list[float]] = {key: [] for key in limits}
+    obs, state, dones = venv.reset(), None, np.ones(venv.num_envs, dtype=bool)
+    while quotas.any():
+        masks = {"action_masks": np.stack(venv.env_method("action_masks"))} if masked else {}
+        actions, state = model.predict(obs, state=state, episode_start=dones, deterministic=deterministic, **masks)
+        obs, rewards, dones, infos = venv.step(actions)
+        returns += rewards if normalizer is None else normalizer.old_reward
+        steps += 1
+        for ledger in ledgers:
+            ledger.record(infos, dones.tolist())
+        finished = {ledger.key: ledger.take_batch().episodes for ledger in ledgers}
+        for position, index in enumerate(np.flatnonzero(dones)):
+            if quotas[index]:
+                quotas[index] -= 1
+                # As in SB3, a Monitor knows the return from before any reward wrapper.
+                episode_rewards.append(float(infos[index].get("episode", {}).get("r", returns[index])))
+                episode_lengths.append(int(steps[index]))
+                for key, costs in finished.items():
+                    episode_costs[key].append(costs[position])
+            returns[index] = steps[index] = 0
+        if steps.max() > MAX_EPISODE_STEPS:
+            raise CostError(f"An episode passed {MAX_EPISODE_STEPS} steps. Wrap the env in a TimeLimit to evaluate it.")
+    for ledger in ledgers:
+        if not ledger.reported:
+            raise ledger.missing_error()
+    return episode_rewards, episode_lengths, episode_costs

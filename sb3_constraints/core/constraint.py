@@ -1,0 +1,127 @@
+"""One limited cost: its limit, its multiplier and its record."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from sb3_constraints.core.costs import CostBatch
+from sb3_constraints.core.diagnosis import RECENT, WINDOW, Update, diagnose, running_drift
+from sb3_constraints.core.errors import check_choice
+from sb3_constraints.core.limits import Limit, as_number
+from sb3_constraints.core.multipliers import RULES, Evidence, Rule
+
+
+class Constraint:
+    """Keeps the mean episode cost under ``info[key]`` within ``limit``."""
+
+    def __init__(self, key: str, limit: Limit, rule: Rule) -> None:
+        self.key = key
+        self.limit, self.mode = limit
+        self.rule = rule
+        self.history: list[Update] = []
+        self.total_cost = 0.0
+        self.worst_episode = 0.0
+        self._trouble_streak = 0
+        self._reported: list[str] = []
+
+    @property
+    def diagnosis(self) -> str:
+        return diagnose(self.history, self.limit)
+
+    def update(self, batch: CostBatch, rewards: np.ndarray, ends: np.ndarray, gamma: float) -> None:
+        """Move λ once. It holds still when the batch says nothing about the cost of an episode."""
+        charges = np.reshape(batch.charges, rewards.shape)
+        self.total_cost += float(charges.sum())
+        if batch.episodes:
+            self.worst_episode = max(self.worst_episode, *batch.episodes)
+        elif self.mode != "mean":
+            return
+        cost = float(np.mean(batch.episodes or charges))
+        self.rule.update(Evidence(cost, self.limit, rewards, charges, ends, gamma))
+        self.history = [*self.history[1 - WINDOW :], Update(self.rule.value, cost, self.rule.saturated)]
+        self._trouble_streak = self._trouble_streak + 1 if self.diagnosis in ("saturated", "oscillating") else 0
+
+    def penalty(self, charges: np.ndarray) -> np.ndarray:
+        """What to take from each step's reward."""
+        from sb3_constraints.core.multipliers import X
+
+        if X.get("refund") and self.mode == "sum":
+            return self.rule.value * (charges - X["refund"] * charges.mean())
+        # A mean is within its limit when the steps' excesses sum to zero, however long the episode.
+        return self.rule.value * (charges - self.limit if self.mode == "mean" else charges)
+
+    def figures(self) -> dict[str, float | str]:
+        """What is logged."""
+        figures: dict[str, float | str] = {
+            "limit": self.limit,
+            "multiplier": self.rule.value,
+            "total_cost": self.total_cost,
+            "diagnosis": self.diagnosis,
+        }
+        if self.history:
+            figures |= {"episode_cost": self.history[-1].cost, "drift": running_drift(self.history, self.limit)}
+        return figures
+
+    def new_advice(self, finished: bool = False) -> str | None:
+        """What the user should change, if there is lasting trouble that they have not yet been told of."""
+        if self._trouble_streak >= RECENT // 2:
+            trouble = self.diagnosis
+        elif finished and not self._reported and self.history and running_drift(self.history[-3:], self.limit) > 0:
+            trouble = "unfinished"
+        else:
+            return None
+        if trouble in self._reported:
+            return None
+        self._reported.append(trouble)
+        advice = _FIXED_ADVICE if self.rule.name == "fixed" else _ADVICE[trouble]
+        cost = self.history[-1].cost
+        return f"The limit on {self.key!r} is {self.limit:g} and the latest episode cost is {cost:.3g}. {advice}"
+
+    def state(self) -> dict[str, Any]:
+        """Everything learned so far, as JSON values."""
+        return {
+            "mode": self.mode,
+            "rule": self.rule.name,
+            "rule_state": asdict(self.rule),
+            "history": [list(update) for update in self.history],
+            "total_cost": self.total_cost,
+            "worst_episode": self.worst_episode,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Carry on from :meth:`state`. Another mode measures another thing, so it starts afresh."""
+        if state["mode"] != self.mode:
+            return
+        self.history = [Update(*update) for update in state["history"]]
+        self.total_cost, self.worst_episode = state["total_cost"], state["worst_episode"]
+        rule_state = state["rule_state"]
+        self.rule.restore(rule_state if state["rule"] == self.rule.name else {"value": rule_state["value"]})
+
+
+_ADVICE = {
+    "saturated": "The multiplier is saturated: it stays at its cap and the cost stays too high, so the limit looks "
+    "out of reach. Raise cost_limit, check that the cost can be avoided, or raise the `maximum` in "
+    "multiplier_kwargs if you use one.",
+    "oscillating": "The multiplier is oscillating, and the cost with it. Lower the `learning_rate` in "
+    "multiplier_kwargs, or collect more episodes per update with a larger n_steps.",
+    "unfinished": "Training ended above the limit. Train for longer, then check with evaluate_constrained_policy.",
+}
+_FIXED_ADVICE = "The fixed multiplier is too small. Raise `initial` in multiplier_kwargs, or use multiplier='adaptive'."
+
+
+def make_constraints(limits: Mapping[str, Limit], rule: str, options: Mapping[str, Any]) -> dict[str, Constraint]:
+    """One constraint per limit. An option is a number, or a mapping from ``info`` key to number."""
+    check_choice("multiplier", rule, RULES)
+    if not isinstance(options, Mapping):
+        raise ValueError(f"multiplier_kwargs must be a dict such as {{'initial': 1.0}}, not {options!r}.")
+    settings: dict[str, dict[str, Any]] = {key: {} for key in limits}
+    for name, given in options.items():
+        check_choice(f"{rule} multiplier option", name, [option.name for option in fields(RULES[rule]) if option.init])
+        for key, value in (given if isinstance(given, Mapping) else dict.fromkeys(limits, given)).items():
+            check_choice(f"key in multiplier_kwargs[{name!r}]", key, limits)
+            settings[key][name] = as_number(value, f"multiplier_kwargs[{name!r}]")
+            if settings[key][name] < 0:
+                raise ValueError(f"multiplier_kwargs[{name!r}] must not be negative, but it is {value!r}.")
+    return {key: Constraint(key, limit, RULES[rule](**settings[key])) for key, limit in limits.items()}

@@ -1,0 +1,59 @@
+"""Putting costs into ``info``."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+from gymnasium.utils import RecordConstructorArgs
+
+from sb3_constraints.core.costs import as_cost
+from sb3_constraints.core.errors import CostError
+
+CostFunction = Callable[[Any, Any, dict[str, Any]], Any]
+
+
+class CostWrapper(gym.Wrapper, RecordConstructorArgs):
+    """Report each step's cost in ``info``, as floats.
+
+    :param env: the env to wrap
+    :param cost: ``cost(obs, action, info)``, or its dotted import path. It gets the observation after the step, and
+        returns a number for ``info["cost"]`` or a dict of named costs. Leave it out to adapt an env whose ``step``
+        returns ``(obs, reward, cost, terminated, truncated, info)``.
+    """
+
+    def __init__(self, env: gym.Env, cost: CostFunction | str | None = None) -> None:
+        RecordConstructorArgs.__init__(self, cost=cost, _disable_deepcopy=True)
+        gym.Wrapper.__init__(self, env)
+        if isinstance(cost, str):
+            try:
+                cost = pkgutil.resolve_name(cost)
+            except (ImportError, AttributeError, ValueError) as error:
+                raise ValueError(f"Cannot import the cost {cost!r} ({error}). Write it as module.function.") from error
+        if cost is not None and not callable(cost):
+            raise TypeError(f"cost must be a function cost(obs, action, info) or its dotted path, not {cost!r}.")
+        self._cost_function = cost
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        result: tuple[Any, ...] = self.env.step(action)
+        if self._cost_function is None:
+            if len(result) != 6:
+                raise CostError(
+                    f"CostWrapper has no cost function, and the env's step returns {len(result)} values, not six. "
+                    "Pass one: CostWrapper(env, lambda obs, action, info: ...)."
+                )
+            obs, reward, cost, terminated, truncated, info = result
+        else:
+            if len(result) == 6:
+                raise CostError(
+                    "The env's step returns six values. Adapt it first, so that its own cost is kept: "
+                    "CostWrapper(CostWrapper(env), cost), with a cost function that returns a dict of other keys."
+                )
+            obs, reward, terminated, truncated, info = result
+            cost = self._cost_function(obs, action, info)
+        info = dict(info)
+        if type(cost) is not float and isinstance(cost, Mapping):
+            info.update({key: as_cost(value, key) for key, value in cost.items()})
+        else:
+            info["cost"] = as_cost(cost, "cost")
+        return obs, reward, terminated, truncated, info

@@ -1,0 +1,223 @@
+"""The safe set, as values h(x) that are all ≤ 0 inside it."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from sb3_constraints.core.errors import check_choice
+from sb3_constraints.shield.options import to_function, to_number
+from sb3_constraints.shield.spaces import ObservationCodec
+
+DIFFERENCE_STEP = 1e-3  # of an entry's spread: large enough for a function that computes in float32
+
+
+class Bounds:
+    """Limits on observation entries, such as ``Bounds({2: (-6.0, 6.0)})``.
+
+    :param limits: ``{index: (low, high)}``, where ``None`` leaves a side open. For a Dict observation, a key is
+        ``"name"`` for all entries of that part, or ``"name[2]"`` or ``("name", 2)`` for one
+    """
+
+    def __init__(self, limits: Mapping[Any, Sequence[Any]]) -> None:
+        if not isinstance(limits, Mapping) or not limits:
+            raise ValueError(f"Bounds takes a mapping such as {{2: (-6.0, 6.0)}}, not {limits!r}.")
+        self.limits = [(*_parse_key(key), *_parse_pair(key, pair)) for key, pair in limits.items()]
+
+    def __repr__(self) -> str:
+        return f"Bounds({self.to_dict()})"
+
+    def to_dict(self) -> dict[Any, tuple[float, float]]:
+        """A mapping from which these bounds can be rebuilt, after a trip through JSON too."""
+        return {_format_key(name, index): (low, high) for name, index, low, high in self.limits}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bounds) and set(self.limits) == set(other.limits)
+
+    def rows(self, codec: ObservationCodec) -> Iterator[tuple[int, float, float]]:
+        """``(entry, sign, limit)`` for each closed side, where h = sign × (state[entry] − limit)."""
+        for name, index, low, high in self.limits:
+            if codec.is_dict:
+                check_choice("observation key in Bounds", name or index, codec.slices)
+            elif name:
+                raise ValueError(f"Bounds has the key {name!r}, but the observation is a Box: use an entry's index.")
+            entries = range(codec.size)[codec.slices[name]]
+            if index is not None and not -len(entries) <= index < len(entries):
+                raise ValueError(
+                    f"Bounds index {_format_key(name, index)} is outside the observation, "
+                    f"whose entries are numbered 0 to {len(entries) - 1}."
+                )
+            for entry in entries if index is None else [entries[index]]:
+                yield from ((entry, sign, limit) for sign, limit in ((-1.0, low), (1.0, high)) if math.isfinite(limit))
+
+
+def _format_key(name: str, index: int | None) -> Any:
+    return name if index is None else f"{name}[{index}]" if name else index
+
+
+def _parse_key(key: Any) -> tuple[str, int | None]:
+    if isinstance(key, str):
+        if re.fullmatch(r"-?\d+", key):
+            return "", int(key)
+        indexed = re.fullmatch(r"(.+)\[(-?\d+)\]", key)
+        return (indexed[1], int(indexed[2])) if indexed else (key, None)
+    try:
+        name, index = key if isinstance(key, tuple) else ("", key)
+        return str(name), operator.index(index)
+    except (TypeError, ValueError):
+        raise ValueError(f"A Bounds key is an index, a name or (name, index), not {key!r}.") from None
+
+
+def _parse_pair(key: Any, pair: Any) -> tuple[float, float]:
+    if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
+        raise ValueError(f"Bounds for {key!r} must be a pair (low, high), written [low, high] in YAML, not {pair!r}.")
+    low, high = (
+        open_side if side in (None, "None") else to_number(f"The bound on {key!r}", side)
+        for side, open_side in zip(pair, (-math.inf, math.inf))
+    )
+    if low >= high or (math.isinf(low) and math.isinf(high)):
+        raise ValueError(f"Bounds for {key!r} need low < high and at least one finite side, not {pair!r}.")
+    return low, high
+
+
+class Constraint(Protocol):
+    """What the planner needs of a safe set. ``states`` has shape ``(count, n)``."""
+
+    def values(self, states: np.ndarray) -> np.ndarray:
+        """h, of shape ``(count, p)``."""
+
+    def linearize(self, states: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """h and its gradient, ``(count, p, n)`` or ``(1, p, n)`` if constant. ``spread`` scales any differences."""
+
+
+def forward_differences(
+    function: Callable[[np.ndarray], np.ndarray], points: np.ndarray, steps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Values ``(count, p)`` and gradients ``(count, p, n)`` of a function of rows.
+
+    :param steps: ``(1 + directions, n)``: a row of zeros, then rows that each move one entry
+    """
+    values = function((points[:, None] + steps).reshape(-1, points.shape[1])).reshape(len(points), len(steps), -1)
+    inverse = steps[1:] / np.square(steps[1:]).sum(axis=1, keepdims=True)
+    return np.ascontiguousarray(values[:, 0]), (values[:, 1:] - values[:, :1]).transpose(0, 2, 1) @ inverse
+
+
+def difference_steps(spread: np.ndarray) -> np.ndarray:
+    """Steps for :func:`forward_differences` along every entry."""
+    return np.eye(len(spread) + 1, len(spread), -1) * (DIFFERENCE_STEP * spread)
+
+
+class BoundsConstraint:
+    """:class:`Bounds` on a particular observation space."""
+
+    def __init__(self, bounds: Bounds, codec: ObservationCodec) -> None:
+        self.bounds = bounds
+        self.entries, self.signs, self.limits = (np.array(column) for column in zip(*bounds.rows(codec)))
+        self._gradient = (np.eye(codec.size)[self.entries] * self.signs[:, None])[None]
+
+    def values(self, states: np.ndarray) -> np.ndarray:
+        return (states.take(self.entries, axis=1) - self.limits) * self.signs
+
+    def linearize(self, states: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.values(states), self._gradient
+
+
+class FunctionConstraint:
+    """A user's ``h(obs)``, differentiated numerically along the entries that it is seen to read."""
+
+    def __init__(self, function: Callable[[Any], Any], codec: ObservationCodec) -> None:
+        self.function = function
+        self._codec = codec
+        self._name = getattr(function, "__name__", repr(function))
+        self._reads = np.zeros(codec.size, dtype=bool)
+        self._spread = self._steps = self._other_step = np.zeros(0)
+
+    def _call(self, states: np.ndarray) -> np.ndarray:
+        try:
+            results = list(map(self.function, self._codec.decode(states.copy())))
+        except (IndexError, KeyError) as error:
+            raise ValueError(
+                f"The constraint {self._name} reads outside the observation {self._codec.space}: {error!r}"
+            ) from error
+        try:
+            values = np.array(results).reshape(len(states), -1)
+        except ValueError:
+            values = np.array(None)
+        if values.dtype.kind not in "fiu" or not values.size:
+            raise ValueError(
+                f"The constraint {self._name} returned {results[0]!r}. It must return a number, or an array of one "
+                "fixed length, that is ≤ 0 when safe and grows towards danger, such as `speed - limit`."
+            )
+        return values.astype(float, copy=False)
+
+    def values(self, states: np.ndarray) -> np.ndarray:
+        values = self._call(states)
+        if not math.isfinite(values.sum()):
+            # A prediction may stray outside the observation space, where an arccos, say, is undefined.
+            broken = ~np.isfinite(values).all(axis=1)
+            values[broken] = self._call(states[broken].clip(self._codec.low, self._codec.high))
+            for state, row in zip(self._codec.decode(states[broken]), values[broken]):
+                if not np.isfinite(row).all():
+                    raise ValueError(
+                        f"The constraint {self._name} returned {row} for {state}. It must be finite, never NaN, "
+                        "all over the observation space: the shield also calls it on predicted observations."
+                    )
+        return values
+
+    def linearize(self, states: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if spread is not self._spread:
+            self._find_entries(states, spread)
+        values, gradients = forward_differences(self.values, states, self._steps)
+        # One call at the riskiest point shows whether h has begun to read another entry.
+        riskiest = int(values.argmax()) // values.shape[1]
+        if (self.values(states[riskiest : riskiest + 1] + self._other_step) != values[riskiest]).any():
+            self._find_entries(states[riskiest : riskiest + 1], spread)
+            values, gradients = forward_differences(self.values, states, self._steps)
+        return values, gradients
+
+    def _find_entries(self, states: np.ndarray, spread: np.ndarray) -> None:
+        steps = difference_steps(spread)
+        self._reads |= forward_differences(self.values, states, steps)[1].any(axis=(0, 1))
+        self._spread, self._steps = spread, steps[np.r_[True, self._reads]]
+        # Unequal weights, so that the changes do not cancel in a difference of entries.
+        self._other_step = steps.sum(axis=0) * ~self._reads * np.sqrt(np.arange(1, len(spread) + 1))
+
+
+class GivenConstraint:
+    """All of the ``Bounds`` and functions that a user gave, as one constraint.
+
+    :param constraint: ``Bounds`` or a mapping, a function or its dotted path, or a list of these
+    :param codec: the observation space
+    """
+
+    def __init__(self, constraint: Any, codec: ObservationCodec) -> None:
+        items = constraint if isinstance(constraint, list | tuple) else [constraint]
+        if not items:
+            raise ValueError("The list of constraints is empty. Omit `constraint` to learn it from info['cost'].")
+        self.parts = [_build_part(item, codec) for item in items]
+
+    def values(self, states: np.ndarray) -> np.ndarray:
+        if len(self.parts) == 1:
+            return self.parts[0].values(states)
+        return np.hstack([part.values(states) for part in self.parts])
+
+    def linearize(self, states: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if len(self.parts) == 1:
+            return self.parts[0].linearize(states, spread)
+        values, gradients = zip(*(part.linearize(states, spread) for part in self.parts))
+        per_state = [np.broadcast_to(gradient, (len(states), *gradient.shape[1:])) for gradient in gradients]
+        return np.hstack(values), np.ascontiguousarray(np.concatenate(per_state, axis=1))
+
+
+def _build_part(item: Any, codec: ObservationCodec) -> BoundsConstraint | FunctionConstraint:
+    if isinstance(item, Bounds | Mapping):
+        return BoundsConstraint(item if isinstance(item, Bounds) else Bounds(item), codec)
+    if isinstance(item, str) and not re.search("[.:]", item):
+        raise ValueError(
+            f"Unknown constraint {item!r}. Give 'termination' on its own, or a function's dotted path; "
+            "or omit `constraint` to learn it from info['cost']."
+        )
+    return FunctionConstraint(to_function("constraint", item), codec)

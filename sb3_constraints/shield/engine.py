@@ -1,0 +1,343 @@
+"""The shield itself, for a control loop or for a batch of envs."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_constraints.core.files import atomic_write
+from sb3_constraints.shield import settings, storage
+from sb3_constraints.shield.boundary import LearnedBoundary
+from sb3_constraints.shield.constraints import GivenConstraint
+from sb3_constraints.shield.dynamics import GivenDynamics, LearnedDynamics
+from sb3_constraints.shield.learner import Learner
+from sb3_constraints.shield.lookahead import choose_lookahead
+from sb3_constraints.shield.memory import CAPACITY
+from sb3_constraints.shield.options import ShieldOptions
+from sb3_constraints.shield.planner import Decision, Planner
+from sb3_constraints.shield.residual import Residuals
+from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
+
+_FIT_STEPS = 4000
+_UNKNOWN = Decision(None, False, 0.0)
+
+
+class FilterResult(NamedTuple):
+    """What the shield made of one proposed action."""
+
+    action: Any  # the action to execute; the proposal itself unless ``intervened``
+    intervened: bool
+    correction: float  # distance from the proposal, in the action's units; 0 or 1 for a Discrete action
+    feasible: bool  # whether the action is predicted to be safe
+    margin: float  # the widest margin in force, in the constraint's units
+    residual: float  # the model's recent error, as a share of a typical step; r under the plain rule
+
+
+def _all_finite(array: np.ndarray) -> bool:
+    """Also false for values so large that their squares overflow."""
+    return math.isfinite(np.vdot(array, array))
+
+
+class Shield:
+    """Learns a system's dynamics, and changes an action as little as it must to keep the system in a safe set.
+
+    :param observation_space: a Box, or a Dict of Boxes
+    :param action_space: a bounded Box, or Discrete
+    :param constraint: ``Bounds`` or a mapping, a function ``h(obs)`` (≤ 0 is safe) or its dotted path, or a list of
+        these. None or ``"termination"``: learn the boundary from the ``unsafe`` labels given to :meth:`observe`
+    :param n_envs: number of systems served at once. They share the model, and each has its own residual and plan
+    :param options: see :class:`~sb3_constraints.shield.options.ShieldOptions`
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        constraint: Any = None,
+        *,
+        n_envs: int = 1,
+        **options: Any,
+    ) -> None:
+        self.options = ShieldOptions.parse(options)
+        self.observations, self.actions = ObservationCodec(observation_space), ActionCodec(action_space)
+        self.n_envs = n_envs
+        self.training = True
+        # What the boundary is learned from, or the constraint that was given.
+        self.source: GivenConstraint | str
+        if constraint is None or (isinstance(constraint, str) and constraint == "termination"):
+            self.source = constraint or "cost"
+        else:
+            self.source = GivenConstraint(constraint, self.observations)
+        if isinstance(self.options.fallback, list):
+            self._fallback_control(None)
+        self.learner, self.residuals = self._blank_state()
+        self.planner: Planner | None = None
+
+    def _blank_state(self) -> tuple[Learner, Residuals]:
+        n, m, model = self.observations.size, self.actions.size, self.options.model
+        dynamics = LearnedDynamics(n, m) if model is None else GivenDynamics(model, self.observations, self.actions)
+        boundary = LearnedBoundary(n) if isinstance(self.source, str) else None
+        return Learner(dynamics, boundary, 2 * n + m), Residuals(self.n_envs, n, m, self.options)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the shield knows enough to judge an action."""
+        return self.planner is not None
+
+    @property
+    def horizon(self) -> int | None:
+        """How many steps it looks ahead at present. None until it is fitted."""
+        return self.planner.horizon if self.planner else None
+
+    def filter(self, obs: Any, action: Any, mask: Any = None) -> FilterResult:
+        """Return ``action`` if it is predicted safe, and otherwise the nearest one that is.
+
+        :param obs: the present observation
+        :param action: the proposed action
+        :param mask: for Discrete actions, True for each choice that is allowed
+        """
+        return self.filter_batch(obs, [action], mask)[0]
+
+    def filter_batch(self, observations: Any, actions: Any, masks: Any = None) -> list[FilterResult]:
+        """:meth:`filter` for all ``n_envs`` systems. The arguments are stacked along their first axis."""
+        states = self.observations.encode(observations, self.n_envs)
+        asked = self.actions.encode(actions, self.n_envs)
+        masks = None if masks is None else self.actions.encode_masks(masks, self.n_envs)
+        proposals = self.actions.admissible(asked, masks)
+        decisions = self._decide(states, proposals, masks)
+        results = []
+        for env, residual in enumerate(self.residuals.sizes().tolist()):
+            control, feasible, margin = decisions[env]
+            # A shield that is still warming up must see the policy's own actions, or it would never learn.
+            if not feasible and self.options.fallback is not None and (self.planner or not self.training):
+                fallback = self._fallback_control(states[env : env + 1])
+                if fallback is not None and (masks is None or masks[env, fallback.argmax()]):
+                    control = fallback
+            if control is None and proposals is not asked:
+                control = proposals[env]
+            if control is None or control.tolist() == asked[env].tolist():
+                results.append(FilterResult(actions[env], False, 0.0, feasible, margin, residual))
+            else:
+                correction = self.actions.distance(control, asked[env])
+                results.append(FilterResult(self.actions.decode(control), True, correction, feasible, margin, residual))
+        return results
+
+    def _decide(self, states: np.ndarray, proposals: np.ndarray, masks: np.ndarray | None) -> list[Decision]:
+        dynamics = self.learner.dynamics
+        if dynamics.summary is None and isinstance(dynamics, GivenDynamics) and _all_finite(states):
+            rng = np.random.default_rng(0)
+            dynamics.fit(dynamics.imagine(states[0], rng), 0, rng)
+            self._use_fit(afresh=True)
+        if self.planner is None:
+            return [_UNKNOWN] * self.n_envs
+        if _all_finite(states):
+            return self.planner.decide(slice(0, self.n_envs), states, proposals, masks)
+        decisions = []
+        for env in range(self.n_envs):
+            one = slice(env, env + 1)
+            mask = None if masks is None else masks[one]
+            if _all_finite(states[one]):
+                decisions += self.planner.decide(one, states[one], proposals[one], mask)
+            elif (control := self.planner.continue_blind(env)) is not None:
+                decisions.append(Decision(self.actions.nearest(control, None if mask is None else mask[0]), False, 0.0))
+            else:
+                decisions.append(_UNKNOWN)
+        return decisions
+
+    def _fallback_control(self, state: np.ndarray | None) -> np.ndarray | None:
+        action = self.options.fallback
+        if callable(action) and state is not None:
+            if not _all_finite(state):
+                return None
+            action = action(self.observations.decode(state.copy())[0])
+        try:
+            control = self.actions.encode(action, 1)
+        except ValueError as error:
+            raise ValueError(f"The shield's fallback is not an action. {error}") from None
+        return self.actions.admissible(control, None)[0]
+
+    def observe(self, obs: Any, action: Any, next_obs: Any, unsafe: bool | None = None) -> bool:
+        """Learn from one step, and return whether ``next_obs`` violates the constraint.
+
+        :param action: the action that was executed, not the one proposed
+        :param unsafe: whether ``next_obs`` is unsafe. Needed only when the boundary is learned
+        """
+        return self.observe_batch(obs, action, next_obs, None if unsafe is None else [unsafe])[0]
+
+    def observe_batch(
+        self, observations: Any, actions: Any, next_observations: Any, unsafe: Sequence[bool] | None = None
+    ) -> list[bool]:
+        """:meth:`observe` for all ``n_envs`` systems. The arguments are stacked along their first axis."""
+        self._require_labels(unsafe)
+        states, controls, following = self._encode(observations, actions, next_observations, self.n_envs)
+        if _all_finite(states) and _all_finite(following) and _all_finite(controls):
+            self._learn(slice(0, self.n_envs), states, controls, following, unsafe)
+            violations = self._violations(following)
+        else:
+            violations = []
+            for env in range(self.n_envs):
+                one = slice(env, env + 1)
+                if _all_finite(np.hstack([states[one], controls[one], following[one]])):
+                    self._learn(
+                        one, states[one], controls[one], following[one], None if unsafe is None else unsafe[one]
+                    )
+                violations += self._violations(following[one]) if _all_finite(following[one]) else [False]
+        if self.training:
+            was_fitted = self.learner.dynamics.summary is not None
+            if self.learner.fit_if_due():
+                self._use_fit(afresh=not was_fitted)
+        return [bool(label) for label in unsafe] if unsafe is not None and self.learner.boundary else violations
+
+    def _require_labels(self, unsafe: Any) -> None:
+        if unsafe is None and self.learner.boundary is not None and self.training:
+            raise ValueError("This shield learns its boundary, so it needs `unsafe=`. Or give it a constraint.")
+
+    def _encode(self, observations: Any, actions: Any, following: Any, count: int) -> tuple[np.ndarray, ...]:
+        encode = self.observations.encode
+        return encode(observations, count), self.actions.encode(actions, count), encode(following, count)
+
+    def _learn(self, envs: slice, states: np.ndarray, controls: np.ndarray, following: np.ndarray, unsafe: Any) -> None:
+        if self.learner.dynamics.summary is not None:
+            self.residuals.update(envs, controls, following - self.learner.dynamics.predict(states, controls))
+        if self.training:
+            self.learner.add(states, controls, following, unsafe)
+
+    def _violations(self, states: np.ndarray) -> list[bool]:
+        if isinstance(self.source, str):
+            return [False] * len(states)
+        return [max(row) > 0 for row in self.source.values(states).tolist()]
+
+    def fit(self, observations: Any, actions: Any, next_observations: Any, unsafe: Any = None) -> "Shield":
+        """Fit on logged transitions, stacked along the first axis. They are added to those already stored.
+
+        :param unsafe: whether each next observation is unsafe. Needed only when the boundary is learned
+        """
+        self._require_labels(unsafe)
+        count = len(actions)
+        if not count or (unsafe is not None and len(unsafe) != count):
+            raise ValueError(f"fit needs at least one transition, and one label for each, but got {count} actions.")
+        parts = self._encode(observations, actions, next_observations, count)
+        rows = np.flatnonzero(np.abs(np.hstack(parts)).max(axis=1) < 1e150)
+        # In random order, so that a log longer than the memory is sampled and not cut.
+        np.random.default_rng(0).shuffle(rows)
+        states, controls, following = (part[rows] for part in parts)
+        self.learner.add(states, controls, following, None if unsafe is None else np.asarray(unsafe)[rows] > 0)
+        if len(rows):
+            self.learner.fit(_FIT_STEPS, CAPACITY)
+            self._use_fit(afresh=True)
+        if self.learner.dynamics.summary is None:
+            raise ValueError(
+                f"These {len(rows)} finite transitions do not show what the actions do. Log more of them, "
+                "with some random noise in the actions."
+            )
+        if self.planner is None:
+            raise ValueError("No boundary separates these labels. Log both safe and unsafe observations.")
+        return self
+
+    def transitions(self) -> tuple[Any, np.ndarray, Any]:
+        """A copy of the stored observations, actions and next observations, as :meth:`fit` takes them."""
+        n, rows = self.observations.size, self.learner.memory.rows
+        actions = np.array([self.actions.decode(control) for control in rows[:, n:-n]])
+        return self.observations.stack(rows[:, :n].copy()), actions, self.observations.stack(rows[:, -n:].copy())
+
+    def predict(self, obs: Any, action: Any) -> Any:
+        """The next observation according to the slow model."""
+        if self.learner.dynamics.summary is None and self.options.model is None:
+            raise ValueError("The shield's model is not fitted yet. Call `fit`, or let it `observe` more steps.")
+        following = self.learner.dynamics.predict(self.observations.encode(obs, 1), self.actions.encode(action, 1))
+        return self.observations.decode(following)[0]
+
+    def reset(self, env: int = 0, *, residual: bool = False) -> None:
+        """Drop the backup plan, as at the start of an episode.
+
+        :param env: which of the ``n_envs`` systems
+        :param residual: also drop what was tracked about the model's recent errors
+        """
+        if self.planner is not None:
+            self.planner.forget(env)
+        if residual:
+            self.residuals.clear(env)
+
+    def _use_fit(self, afresh: bool) -> None:
+        """Derive the planner from the present model and boundary."""
+        summary, boundary = self.learner.dynamics.summary, self.learner.boundary
+        if summary is None:
+            self.planner = None
+            return
+        self.residuals.use_fit(summary)
+        if afresh:
+            self.residuals.clear()
+        constraint = self.source if isinstance(self.source, GivenConstraint) else boundary
+        if constraint is None or (boundary is not None and not boundary.is_fitted):
+            self.planner = None
+            return
+        lookahead = choose_lookahead(summary, constraint, self.actions, self.options)
+        planner = Planner(self.learner.dynamics, constraint, self.residuals, lookahead, self.actions, self.options)
+        if self.planner is not None and not afresh:
+            planner.inherit(self.planner)
+        self.planner = planner
+
+    def get_state(self) -> bytes:
+        """The settings and all that has been learned, in the format of :meth:`save`."""
+        arrays = {**self.learner.get_arrays(), "residuals": self.residuals.get_arrays()}
+        summary = self.learner.dynamics.summary
+        probes = summary.anchors if summary else self.learner.memory.rows[:32, : self.observations.size]
+        if isinstance(self.source, GivenConstraint) and len(probes):
+            arrays["probes"] = {"states": probes, "values": self.source.values(probes)}
+        return storage.pack([storage.Snapshot(self._settings(), arrays)])
+
+    def _settings(self) -> dict[str, Any]:
+        return settings.describe_settings(self.observations, self.actions, self.source, self.options)
+
+    def set_state(self, state: bytes) -> None:
+        """Take over what a shield with the same spaces and constraint has learned. The options stay as they are.
+
+        If ``state`` holds the separate shields of several envs, their data is pooled and the model refitted.
+        """
+        snapshots, own = storage.unpack(state), self._settings()
+        learner, residuals = self._blank_state()
+        try:
+            for snapshot in snapshots:
+                settings.check_spaces(snapshot.settings, self.observations.space, self.actions.space)
+                settings.check_same_constraint(snapshot, self.source, own)
+                if (snapshot.settings["options"]["model"] is None) != (self.options.model is None):
+                    raise storage.ShieldStateError(
+                        "Only one of the saved shield and this one was given a `model`. Build them alike."
+                    )
+            first, *others = (snapshot.arrays for snapshot in snapshots)
+            learner.set_arrays(first)
+            residuals.set_arrays(first["residuals"])
+            for arrays in others:
+                learner.absorb(arrays)
+        except (KeyError, TypeError) as error:
+            raise storage.damaged(error) from error
+        pooled = bool(others) and learner.memory.count > 0
+        if pooled:
+            learner.fit(_FIT_STEPS // 4, CAPACITY)
+        self.learner, self.residuals, self.planner = learner, residuals, None
+        self._use_fit(afresh=pooled)
+
+    @classmethod
+    def from_state(cls, state: bytes, constraint: Any = None, **options: Any) -> "Shield":
+        """Build a shield from :meth:`get_state`. The arguments are as for :meth:`load`."""
+        shield = cls(**settings.rebuild_arguments(storage.unpack(state)[0].settings, constraint, options))
+        shield.set_state(state)
+        return shield
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one ``.npz`` file with no pickle in it. An interrupted save leaves an earlier file whole."""
+        with atomic_write(path) as file:
+            file.write(self.get_state())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], constraint: Any = None, **options: Any) -> "Shield":
+        """Read a file written by :meth:`save`. Functions that it names by import path are imported.
+
+        :param constraint: the same constraint again, if it was a function with no import path, such as a lambda
+        :param options: ``n_envs``, or options to use in place of the saved ones
+        """
+        return cls.from_state(Path(path).read_bytes(), constraint, **options)

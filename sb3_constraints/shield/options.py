@@ -1,0 +1,110 @@
+"""The shield's options, checked and converted from what YAML delivers."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from sb3_constraints.core.errors import check_choice
+
+MAX_HORIZON = 200
+
+
+@dataclass
+class ShieldOptions:
+    """Keyword arguments of :class:`Shield` and of both wrappers.
+
+    :param horizon: steps to look ahead; by default it follows from the model
+    :param margin: ``"scaled"`` carries the residual into each constraint's own units, and corrects the model at
+        every step. ``"ratio"`` is the plain rule's κ r. A number, or one for each constraint value, is a fixed margin
+    :param kappa: κ, the weight of the residual: 3 for ``"scaled"`` and 0.1, in the units of h, for ``"ratio"``
+    :param model: ``model(obs, action) -> next_obs``, in place of the learned dynamics
+    :param fallback: an action, or ``fallback(obs) -> action``, for when nothing is predicted safe
+    :param residual_floor: σ_r in the plain rule's r = min(d / (σ_r + EMA[d]), r_max)
+    :param max_ratio: r_max in the same formula
+    """
+
+    horizon: int | None = None
+    margin: Any = "scaled"
+    kappa: Any = None
+    model: Any = None
+    fallback: Any = None
+    residual_floor: float = 1e-3
+    max_ratio: float = 3.0
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> "ShieldOptions":
+        """Build the options from keyword arguments, naming any that is misspelt."""
+        for name in options:
+            check_choice("shield option", name, [field.name for field in fields(cls)])
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        if self.horizon is not None:
+            steps = to_number("horizon", self.horizon)
+            if not (steps.is_integer() and 1 <= steps <= MAX_HORIZON):
+                raise ValueError(f"horizon must be a whole number from 1 to {MAX_HORIZON}, not {self.horizon!r}.")
+            self.horizon = int(steps)
+        if isinstance(self.margin, str) and self.margin[:1].isalpha():
+            check_choice("margin", self.margin, ("scaled", "ratio"))
+        else:
+            self.margin = [_non_negative("margin", value) for value in np.ravel(self.margin).tolist()]
+        if self.kappa is None:
+            self.kappa = 0.1 if self.margin == "ratio" else 3.0
+        self.kappa = _non_negative("kappa", self.kappa)
+        self.residual_floor = _non_negative("residual_floor", self.residual_floor)
+        self.max_ratio = _non_negative("max_ratio", self.max_ratio)
+        if self.model is not None:
+            self.model = to_function("model", self.model)
+        if isinstance(self.fallback, str) and self.fallback[:1].isidentifier():
+            self.fallback = to_function("fallback", self.fallback)
+        elif self.fallback is not None and not callable(self.fallback):
+            self.fallback = [to_number("fallback", value) for value in np.ravel(self.fallback).tolist()]
+
+
+def to_number(what: str, value: Any) -> float:
+    """``value`` as a float. YAML delivers ``1e-3`` as a string."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if math.isnan(number):
+        raise ValueError(f"{what} must be a number, not {value!r}.")
+    return number
+
+
+def _non_negative(what: str, value: Any) -> float:
+    number = to_number(what, value)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{what} must be finite and at least 0, not {value!r}.")
+    return number
+
+
+def to_function(what: str, value: Any) -> Callable[..., Any]:
+    """``value`` itself, or the function that it names as ``"package.module.function"``."""
+    function = value
+    if isinstance(value, str):
+        try:
+            function = resolve_name(value)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"Cannot import the {what} {value!r}: {error}. Write it as 'package.module.function'."
+            ) from error
+    if not callable(function):
+        raise ValueError(f"The {what} must be a function or its dotted path, not {value!r}.")
+    return function
+
+
+def import_path(function: Callable[..., Any]) -> str | None:
+    """The path under which another program can import ``function``, if there is one."""
+    if not inspect.isfunction(function) or function.__module__ in ("__main__", "__mp_main__"):
+        return None
+    path = f"{function.__module__}.{function.__qualname__}"
+    try:
+        return path if resolve_name(path) is function else None
+    except (ImportError, AttributeError, ValueError):
+        return None

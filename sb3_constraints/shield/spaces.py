@@ -1,0 +1,196 @@
+"""Translation between Gymnasium's spaces and the flat float64 vectors that the shield computes with."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+MAX_OBSERVATION_SIZE = 400
+MAX_ACTION_SIZE = 32
+
+
+class ObservationCodec:
+    """Flattens a Box, or a Dict of Boxes, to a *state* vector.
+
+    :param space: the observation space
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.is_dict = isinstance(space, spaces.Dict)
+        parts = dict(sorted(space.spaces.items())) if isinstance(space, spaces.Dict) else {"": space}
+        self.boxes = {key: _vector_box(key, part) for key, part in parts.items()}
+        self.slices: dict[str, slice] = {}
+        self.size = 0
+        for key, box in self.boxes.items():
+            self.slices[key] = slice(self.size, self.size + box.low.size)
+            self.size += box.low.size
+        if not 0 < self.size <= MAX_OBSERVATION_SIZE:
+            raise ValueError(
+                f"The shield takes 1 to {MAX_OBSERVATION_SIZE} observation entries, and this space has {self.size}. "
+                "Put the shield on a smaller state vector, inside the wrapper that enlarges it."
+            )
+        self.low = np.concatenate([box.low.ravel() for box in self.boxes.values()]).astype(float)
+        self.high = np.concatenate([box.high.ravel() for box in self.boxes.values()]).astype(float)
+
+    def encode(self, obs: Any, count: int) -> np.ndarray:
+        """Copy ``count`` stacked observations, or a single one, to an array of shape ``(count, size)``."""
+        try:
+            if self.is_dict:
+                obs = np.concatenate([np.reshape(obs[key], (count, -1)) for key in self.boxes], axis=1)
+            states = np.array(obs, dtype=float, order="C")
+            if count > 1 and not self.is_dict and len(states) != count:
+                raise ValueError(f"got {len(states)}")
+            return states.reshape(count, self.size)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise ValueError(f"Expected {count} observation(s) from {self.space}: {error}") from None
+
+    def decode(self, states: np.ndarray) -> Any:
+        """A sequence with one float64 observation for each row of ``states``."""
+        if not self.is_dict:
+            return states.reshape(len(states), *self.boxes[""].shape)
+        parts = self.stack(states)
+        return [dict(zip(parts, row)) for row in zip(*parts.values())]
+
+    def stack(self, states: np.ndarray) -> Any:
+        """The inverse of :meth:`encode`: observations stacked along their first axis, as a VecEnv has them."""
+        parts = {key: states[:, self.slices[key]].reshape(len(states), *box.shape) for key, box in self.boxes.items()}
+        return parts if self.is_dict else parts[""]
+
+
+def _vector_box(key: str, space: spaces.Space) -> spaces.Box:
+    where = f"Observation {key!r}" if key else "The observation"
+    if not isinstance(space, spaces.Box):
+        raise ValueError(
+            f"{where} is {space}, but the shield models Box observations and flat Dicts of them. "
+            "Convert it first, for example with gymnasium.wrappers.FlattenObservation."
+        )
+    if len(space.shape) > 2 or (len(space.shape) == 2 and space.dtype == np.uint8):
+        raise ValueError(
+            f"{where} has shape {space.shape} and looks like an image, which the shield cannot model. "
+            "Put the shield on the state vector, inside the wrapper that renders or stacks it."
+        )
+    return space
+
+
+class ActionCodec:
+    """Maps actions to *controls*: a Box to [-1, 1] in each entry, a Discrete action to a one-hot vector.
+
+    :param space: the action space
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.is_discrete = isinstance(space, spaces.Discrete)
+        if isinstance(space, spaces.Discrete):
+            self.size, self.start = int(space.n), int(space.start)
+            self.half_range = np.ones(self.size)
+            self.low, self.high = np.zeros(self.size), np.ones(self.size)
+            self.neutral = np.full(self.size, 1 / self.size)
+        elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+            if not space.is_bounded():
+                raise ValueError(f"The shield needs finite action bounds to plan within, and {space} has none.")
+            self.size = space.low.size
+            self._smallest, self._largest = space.low.ravel().astype(float), space.high.ravel().astype(float)
+            self.centre = (self._smallest + self._largest) / 2
+            self.half_range = np.where(self._largest > self._smallest, self._largest - self.centre, 1.0)
+            self.low, self.high = self._scale(self._smallest), self._scale(self._largest)
+            self.neutral = self._scale(np.zeros(self.size)).clip(self.low, self.high)
+        else:
+            raise ValueError(
+                f"The shield corrects floating-point Box and Discrete actions, not {space}. "
+                "Convert the action space with a gymnasium.ActionWrapper."
+            )
+        if self.size > MAX_ACTION_SIZE:
+            raise ValueError(
+                f"The shield takes at most {MAX_ACTION_SIZE} action entries or choices, and {space} has {self.size}."
+            )
+
+    def _scale(self, actions: np.ndarray) -> np.ndarray:
+        return (actions - self.centre) / self.half_range
+
+    def encode(self, actions: Any, count: int) -> np.ndarray:
+        """Controls of shape ``(count, size)``. A Discrete action that is not finite becomes all zeros."""
+        try:
+            values = np.asarray(actions, dtype=float).reshape(count, 1 if self.is_discrete else self.size)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"Expected {count} action(s) from {self.space}: {error}") from None
+        if not self.is_discrete:
+            return self._scale(values)
+        controls = np.zeros((count, self.size))
+        for row, (value,) in enumerate(values.tolist()):
+            if math.isfinite(value):
+                if not (value.is_integer() and 0 <= value - self.start < self.size):
+                    raise ValueError(f"Action {value:g} is not in {self.space}.")
+                controls[row, int(value) - self.start] = 1.0
+        return controls
+
+    def decode(self, control: np.ndarray) -> Any:
+        """The action, in the space's own type, for one control."""
+        if self.is_discrete:
+            return np.int64(self.start + control.argmax())
+        action = np.minimum(np.maximum(self.centre + self.half_range * control, self._smallest), self._largest)
+        return action.astype(self.space.dtype).reshape(self.space.shape or ())
+
+    def encode_masks(self, masks: Any, count: int) -> np.ndarray:
+        """Boolean masks of shape ``(count, size)``, True where a choice is allowed."""
+        if not self.is_discrete or np.size(masks) != count * self.size:
+            raise ValueError(
+                f"An action mask has one entry for each Discrete action; {masks} does not fit {self.space}."
+            )
+        allowed = np.asarray(masks, dtype=bool).reshape(count, self.size)
+        if not allowed.any(axis=1).all():
+            raise ValueError("An action mask forbids every action. At least one must be allowed.")
+        return allowed
+
+    def admissible(self, controls: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """``controls`` itself if all are finite, in range and allowed; otherwise a repaired copy."""
+        if self.is_discrete:
+            valid = (controls if masks is None else controls * masks).sum() == len(controls)
+        else:
+            valid = ((controls >= self.low) & (controls <= self.high)).all()
+        if valid:
+            return controls
+        return np.array([self.nearest(row, None if masks is None else masks[i]) for i, row in enumerate(controls)])
+
+    def nearest(self, control: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+        """The nearest control that can be executed. An entry that is not finite becomes the neutral one."""
+        if self.is_discrete:
+            return np.eye(self.size)[(control if mask is None else np.where(mask, control, -1.0)).argmax()]
+        return np.where(np.isfinite(control), control, self.neutral).clip(self.low, self.high)
+
+    def distance(self, control: np.ndarray, asked: np.ndarray) -> float:
+        """The size of a correction in the action's units; the whole range if what was asked is not finite."""
+        if self.is_discrete:
+            return 1.0
+        size = math.hypot(*((control - asked) * self.half_range).tolist())
+        return size if math.isfinite(size) else 2 * math.hypot(*self.half_range)
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """``count`` uniformly random controls."""
+        if self.is_discrete:
+            return np.eye(self.size)[rng.integers(self.size, size=count)]
+        return rng.uniform(self.low, self.high, (count, self.size))
+
+
+def describe_space(space: spaces.Space) -> dict[str, Any]:
+    """A supported space as plain data, for JSON."""
+    if isinstance(space, spaces.Dict):
+        return {"parts": {key: describe_space(part) for key, part in space.spaces.items()}}
+    if isinstance(space, spaces.Box):
+        return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": str(space.dtype)}
+    if isinstance(space, spaces.Discrete):
+        return {"n": int(space.n), "start": int(space.start)}
+    raise ValueError(f"The shield does not support {space}.")
+
+
+def build_space(description: Mapping[str, Any]) -> spaces.Space:
+    """The inverse of :func:`describe_space`."""
+    if "parts" in description:
+        return spaces.Dict({key: build_space(part) for key, part in description["parts"].items()})
+    if "n" in description:
+        return spaces.Discrete(description["n"], start=description["start"])
+    dtype = np.dtype(description["dtype"]).type
+    return spaces.Box(np.array(description["low"], dtype), np.array(description["high"], dtype), dtype=dtype)

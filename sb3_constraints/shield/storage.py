@@ -1,0 +1,74 @@
+"""The saved form of shields: a versioned ``.npz`` of plain arrays with a JSON header. It holds no pickle."""
+
+import io
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+FORMAT = "sb3-constraints shield"
+VERSION = 1
+
+
+class ShieldStateError(RuntimeError):
+    """A saved shield is damaged, or does not belong to this env. Not a ValueError, which rl-zoo's tuning hides."""
+
+
+class Snapshot(NamedTuple):
+    """One shield."""
+
+    settings: dict[str, Any]  # spaces, constraint and options, as JSON holds them
+    arrays: dict[str, Any]  # what it has learned: nested dicts of arrays
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}/{name}")
+        else:
+            yield f"{prefix}/{name}", value
+
+
+def pack(snapshots: Sequence[Snapshot]) -> bytes:
+    """The bytes for one shield, or for the separate shields of several envs."""
+    header = {"format": FORMAT, "version": VERSION, "shields": [snapshot.settings for snapshot in snapshots]}
+    arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), dtype=np.uint8)}
+    for index, snapshot in enumerate(snapshots):
+        arrays.update(_flatten(snapshot.arrays, str(index)))
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def unpack(state: bytes) -> list[Snapshot]:
+    """The inverse of :func:`pack`. The archive's checksums catch damage."""
+    try:
+        with np.load(io.BytesIO(state), allow_pickle=False) as archive:
+            header = json.loads(archive["header"].tobytes())
+            if header["format"] != FORMAT or archive.zip.testzip():
+                raise ValueError("wrong format or checksum")
+            if header["version"] != VERSION:
+                raise ShieldStateError(
+                    f"This shield was saved in format version {header['version']}, and this release reads version "
+                    f"{VERSION}. Use the release of sb3-constraints that saved it, or a later one."
+                )
+            trees: dict[str, Any] = {}
+            for path in archive.files:
+                *branches, leaf = path.split("/")
+                node = trees
+                for branch in branches:
+                    node = node.setdefault(branch, {})
+                node[leaf] = archive[path]
+        return [Snapshot(settings, trees[str(index)]) for index, settings in enumerate(header["shields"])]
+    except ShieldStateError:
+        raise
+    except Exception as error:  # zipfile and NumPy report damage under a dozen types
+        raise damaged(error) from error
+
+
+def damaged(error: Exception) -> ShieldStateError:
+    """The error for a state that cannot be read."""
+    return ShieldStateError(
+        f"The shield's saved state is damaged, or is not a shield ({type(error).__name__}). Use an earlier copy."
+    )

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 from sb3_constraints import envs as envs  # registers the example tasks
 
 if TYPE_CHECKING:
+    from sb3_constraints.algorithms.contrib import LagrangianMaskablePPO as LagrangianMaskablePPO
+    from sb3_constraints.algorithms.contrib import LagrangianRecurrentPPO as LagrangianRecurrentPPO
+    from sb3_constraints.algorithms.contrib import LagrangianTQC as LagrangianTQC
+    from sb3_constraints.algorithms.contrib import LagrangianTRPO as LagrangianTRPO
+    from sb3_constraints.algorithms.grpo import LagrangianGRPO as LagrangianGRPO
+    from sb3_constraints.algorithms.off_policy import OffPolicyLagrangianMixin as OffPolicyLagrangianMixin
+    from sb3_constraints.algorithms.on_policy import OnPolicyLagrangianMixin as OnPolicyLagrangianMixin
     from sb3_constraints.algorithms.ppo import LagrangianPPO as LagrangianPPO
+    from sb3_constraints.algorithms.sac import LagrangianSAC as LagrangianSAC
     from sb3_constraints.callbacks.evaluation import evaluate_constrained_policy as evaluate_constrained_policy
     from sb3_constraints.shield.constraints import Bounds as Bounds
     from sb3_constraints.shield.engine import Shield as Shield
@@ -18,7 +26,15 @@ if TYPE_CHECKING:
 _MODULES = {
     "Bounds": "shield.constraints",
     "CostWrapper": "wrappers.cost",
+    "LagrangianGRPO": "algorithms.grpo",
+    "LagrangianMaskablePPO": "algorithms.contrib",
     "LagrangianPPO": "algorithms.ppo",
+    "LagrangianRecurrentPPO": "algorithms.contrib",
+    "LagrangianSAC": "algorithms.sac",
+    "LagrangianTQC": "algorithms.contrib",
+    "LagrangianTRPO": "algorithms.contrib",
+    "OffPolicyLagrangianMixin": "algorithms.off_policy",
+    "OnPolicyLagrangianMixin": "algorithms.on_policy",
     "ResidualShieldWrapper": "wrappers.shield",
     "Shield": "shield.engine",
     "VecResidualShield": "wrappers.vec_shield",

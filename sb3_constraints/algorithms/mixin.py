@@ -80,9 +80,13 @@ class LagrangianMixin(SavingMixin):
     def _reshape(self, charges: Charges, ends: np.ndarray) -> None:
         """Apply the new multipliers to the steps just collected."""
 
-    def _steps_per_multiplier_update(self) -> int:
-        """The least number of steps between updates; 0 for every rollout."""
-        return 0
+    def _update_is_due(self, steps: int) -> bool:
+        """Whether to move the multipliers at this rollout's end, ``steps`` after they last moved."""
+        return True
+
+    def _penalty(self, charges: Charges, shape: tuple[int, ...]) -> np.ndarray:
+        """What all constraints together take from each step's reward, in the user's units."""
+        return sum((self.constraints[key].penalty(charge) for key, charge in charges.items()), np.zeros(shape))
 
     def _reward_scale(self) -> float:
         """What VecNormalize divides rewards by. Penalties are divided likewise, so λ stays in the user's units."""
@@ -114,9 +118,7 @@ class LagrangianMixin(SavingMixin):
     ) -> tuple[int, BaseCallback]:
         self._apply_settings()
         if self._lagrangian_callback is None:
-            self._lagrangian_callback = LagrangianCallback(
-                self.n_envs, self._reshape, self._steps_per_multiplier_update()
-            )
+            self._lagrangian_callback = LagrangianCallback(self.n_envs, self._reshape, self._update_is_due)
             self._lagrangian_callback.follow(self.constraints, cost_is_optional=self.cost_limit is None)
         elif reset_num_timesteps or self._last_obs is None:
             self._lagrangian_callback.drop_unfinished_episodes()

@@ -15,9 +15,7 @@ class OnPolicyLagrangianMixin(LagrangianMixin):
 
     def _reshape(self, charges: Charges, ends: np.ndarray) -> None:
         buffer = self.rollout_buffer
-        penalty = np.zeros(ends.shape)
-        for key, charge in charges.items():
-            penalty += self.constraints[key].penalty(charge)
+        penalty = self._penalty(charges, ends.shape)
         # SB3 has already computed GAE. It is linear in the rewards, so the penalty's share can be taken off after.
         # Steps before the buffer's own are left from a rollout that a callback cut short.
         shift = discounted_sums(penalty, ends, buffer.gamma * buffer.gae_lambda)[-buffer.buffer_size :]

@@ -23,15 +23,17 @@ class LagrangianCallback(BaseCallback):
 
     :param n_envs: the number of envs
     :param reshape: called after each update with the charges and the episode ends, each ``(steps, envs)``
-    :param min_steps: let rollouts accumulate until they hold this many steps
+    :param is_due: given the number of steps since the last update, whether this rollout's end brings the next
     """
 
-    def __init__(self, n_envs: int, reshape: Callable[[Charges, np.ndarray], None], min_steps: int = 0) -> None:
+    def __init__(
+        self, n_envs: int, reshape: Callable[[Charges, np.ndarray], None], is_due: Callable[[int], bool]
+    ) -> None:
         super().__init__()
         self.ledgers: dict[str, CostLedger] = {}
         self._n_envs = n_envs
         self._reshape = reshape
-        self._min_steps = min_steps
+        self._is_due = is_due
         self._rewards: list[float] = []
         self._ends: list[bool] = []
         self._warned: set[str] = set()
@@ -67,7 +69,7 @@ class LagrangianCallback(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
-        if len(self._ends) < self._min_steps:
+        if not self._is_due(len(self._ends)):
             return
         rewards = np.reshape(self._rewards, (-1, self._n_envs))
         ends = np.reshape(self._ends, rewards.shape)

@@ -13,6 +13,7 @@ VELOCITY_LIMITS = {
 
 gym.register("ObstacleNav-v0", f"{__name__}.navigation:ObstacleNav", max_episode_steps=100)
 gym.register("TerminalNav-v0", f"{__name__}.navigation:TerminalNav")
+gym.register("GridNav-v0", f"{__name__}.grid:GridNav", max_episode_steps=50)
 
 for _robot, _limit in VELOCITY_LIMITS.items():
     gym.register(

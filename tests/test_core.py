@@ -1,0 +1,171 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from sb3_constraints.core.constraint import make_constraints
+from sb3_constraints.core.costs import CostBatch, CostLedger, as_cost
+from sb3_constraints.core.diagnosis import Update, diagnose
+from sb3_constraints.core.errors import CostError
+from sb3_constraints.core.groups import group_advantages
+from sb3_constraints.core.limits import parse_limits
+from sb3_constraints.core.mlp import Adam, Mlp, flat_views, layer_shapes
+from sb3_constraints.core.shaping import discounted_sums
+from sb3_constraints.core.statistics import mean_upper_bound, paired_permutation_test
+
+
+def constraint(limit, rule="adaptive", **options):
+    return make_constraints(parse_limits(limit, "sum"), rule, options)["cost"]
+
+
+def feed(constraint, cost, seed=0, reward_scale=1.0):
+    """One batch of two 10-step episodes with this mean cost. Returns the new λ."""
+    random = np.random.default_rng(seed)
+    charges = random.dirichlet(np.ones(20)) * 2 * cost
+    ends = (np.arange(20) % 10 == 9)[:, None]
+    batch = CostBatch(charges.tolist(), charges.reshape(2, 10).sum(1).tolist())
+    constraint.update(batch, reward_scale * random.normal(size=(20, 1)), ends, 0.99)
+    return constraint.rule.value
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_discounted_sums_equal_the_backward_recursion(seed):
+    random = np.random.default_rng(seed)
+    values = random.normal(size=(random.integers(1, 200), 3))
+    ends, discount = random.random(values.shape) < 0.1, random.random()
+    expected, following = np.zeros_like(values), 0.0
+    for step in reversed(range(len(values))):
+        following = expected[step] = values[step] + discount * ~ends[step] * following
+    np.testing.assert_allclose(discounted_sums(values, ends, discount), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("sum", 6), ("mean", 1.5), ("terminal", 1), ("probability", 1)])
+def test_each_mode_measures_an_episode_that_spans_batches(mode, expected):
+    ledger = CostLedger("cost", mode, n_envs=2)
+    for info, done in [({}, False), ({"cost": 2}, False), ({"cost": 3}, False), ({"cost": 1}, True)]:
+        assert ledger.take_batch().episodes == []
+        ledger.record([{"cost": 0}, info], [done, done])
+    assert ledger.take_batch().episodes == [0, expected]
+
+
+@pytest.mark.parametrize(
+    "value", [1, 1.0, True, np.True_, np.float32(1), np.int8(1), [1], np.ones((1, 1)), torch.ones(1)]
+)
+def test_any_single_number_is_a_cost(value):
+    assert type(as_cost(value, "cost")) is float
+    assert as_cost(value, "cost") == 1
+
+
+@pytest.mark.parametrize("value", [math.nan, np.float32("inf"), None, "1", [1, 2], [], {"a": 1}, 1j, [1, [2]]])
+def test_anything_else_is_refused_by_name(value):
+    with pytest.raises(CostError, match="'heat'"):
+        as_cost(value, "heat")
+
+
+@pytest.mark.parametrize(("rate", "error", "cap"), [(0.1, 1, 1), (0.03, 7, 5), (0.5, 0.25, 2), (0.01, 10, 0.8)])
+def test_ascent_reaches_its_cap_in_the_predicted_number_of_updates(rate, error, cap):
+    ascent = constraint(2, "ascent", learning_rate=rate, maximum=cap)
+    values = [feed(ascent, 2 + error) for _ in range(40)]
+    assert values.index(cap) + 1 == math.ceil(round(cap / (rate * error), 9))
+
+
+def test_ascent_moves_by_the_drift_and_stops_at_zero():
+    ascent = constraint(5, "ascent", learning_rate=0.1, initial=1)
+    assert [feed(ascent, cost) for cost in (7, 1, 0, 0)] == pytest.approx([1.2, 0.8, 0.3, 0])
+
+
+@pytest.mark.parametrize("limit", [0, 3])
+@pytest.mark.parametrize(("reward_scale", "cost_scale"), [(1e3, 1), (1, 1e3), (1e-3, 1e3), (1e3, 1e-3)])
+def test_adaptive_is_free_of_units(limit, reward_scale, cost_scale):
+    plain, scaled = constraint(limit), constraint(limit * cost_scale)
+    for seed, cost in enumerate([0, 0, *np.random.default_rng(0).exponential(4, 50)]):
+        expected = feed(plain, cost, seed) * reward_scale / cost_scale
+        assert feed(scaled, cost * cost_scale, seed, reward_scale) == pytest.approx(expected)
+    assert expected > 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_adaptive_stays_finite_and_within_its_clip(seed):
+    random = np.random.default_rng(seed)
+    adaptive = constraint(random.choice([-1, 0, 1]), maximum=3)
+    costs = random.choice([0, -1, 1e-9, 1, 1e9], 100)
+    assert all(0 <= feed(adaptive, cost, reward_scale=random.integers(2)) <= 3 for cost in costs)
+
+
+def test_adaptive_stays_at_zero_with_slack_and_starts_from_initial():
+    slack = constraint(10)
+    assert [feed(slack, 1, seed) for seed in range(20)] == [0] * 20
+    assert feed(constraint(10, initial=5), 9.5) == pytest.approx(5, rel=0.2)
+
+
+def test_the_multiplier_holds_when_no_episode_ends():
+    ascent = constraint(0, "ascent", initial=1)
+    ascent.update(CostBatch([1.0] * 4), np.ones((4, 1)), np.zeros((4, 1), bool), 0.99)
+    assert (ascent.rule.value, ascent.total_cost) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("expected", "update"),
+    [
+        ("slack", lambda step, noise: Update(0, 5 + noise, False)),
+        ("balanced", lambda step, noise: Update(2 + 0.1 * noise, 10 + noise, False)),
+        ("saturated", lambda step, noise: Update(100, 20 + noise, True)),
+        ("settling", lambda step, noise: Update(step, 60 - step + noise, False)),
+        ("oscillating", lambda step, noise: Update(1 + math.sin(step / 2), 10 + 8 * math.cos(step / 2), False)),
+    ],
+)
+def test_diagnosis_names_each_regime(expected, update):
+    noises = np.random.default_rng(0).normal(size=40)
+    assert diagnose([update(step, noise) for step, noise in enumerate(noises)], 10) == expected
+
+
+@pytest.mark.parametrize("violations", [0, 1, 7, 49])
+def test_the_bound_on_a_probability_is_clopper_pearson(violations):
+    expected = stats.binomtest(violations, 50, alternative="less").proportion_ci(0.95).high
+    assert mean_upper_bound([1.0] * violations + [0.0] * (50 - violations), worst=1) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("rate", [0.005, 0.02, 0.1, 1])
+def test_the_bound_covers_the_mean_of_rare_costs(rate):
+    random = np.random.default_rng(0)
+    samples = (random.random((1000, 50)) < rate) * random.uniform(50, 150, (1000, 50))
+    bounds = np.array([mean_upper_bound(sample, worst=0) for sample in samples])
+    assert np.mean(bounds >= 100 * rate) >= 0.95
+    assert np.min(bounds) < 100 * rate + 15
+
+
+def test_the_permutation_test_is_exact():
+    assert paired_permutation_test(np.arange(8) + 1.0, np.zeros(8)) == pytest.approx(2 / 2**8)
+    assert paired_permutation_test([1, 2], [2, 1]) == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_group_advantages_keep_the_order_and_ignore_shift_and_scale(seed):
+    scores = np.random.default_rng(seed).normal(size=(4, 6))
+    scores[0] = 0.1
+    advantages = group_advantages(scores)
+    assert not advantages[0].any()
+    np.testing.assert_array_equal(advantages[1:].argsort(), scores[1:].argsort())
+    np.testing.assert_allclose(group_advantages(1e3 * scores + np.arange(4)[:, None]), advantages, atol=1e-9)
+    expected = (stats.zscore(scores[1]) + stats.zscore(stats.rankdata(scores[1]))) / 2
+    np.testing.assert_allclose(advantages[1], expected)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_the_kernel_trains_as_torch_does(activation):
+    torch.manual_seed(0)
+    hidden = torch.nn.Tanh if activation == "tanh" else torch.nn.ReLU
+    reference = torch.nn.Sequential(torch.nn.Linear(3, 8), hidden(), torch.nn.Linear(8, 2))
+    optimizer = torch.optim.Adam(reference.parameters(), lr=0.01)
+    (flat, weights), (gradient, gradients) = flat_views(layer_shapes([3, 8, 2])), flat_views(layer_shapes([3, 8, 2]))
+    flat[:] = torch.nn.utils.parameters_to_vector(reference.parameters()).detach().numpy()
+    network, adam, x = Mlp(weights, activation), Adam(flat), torch.randn(16, 3)
+    for _ in range(10):
+        optimizer.zero_grad()
+        reference(x).square().sum().backward()
+        optimizer.step()
+        network.backward(2 * network.forward(x.numpy()), gradients)
+        adam.step(gradient, 0.01)
+    np.testing.assert_allclose(network.forward(x.numpy()), reference(x).detach().numpy(), atol=1e-5)

@@ -1,5 +1,6 @@
 """SB3 callbacks, and the evaluation that they share."""
 
+from sb3_constraints.callbacks.constrained_eval import ConstrainedEvalCallback
 from sb3_constraints.callbacks.lagrangian import LagrangianCallback
 
-__all__ = ["LagrangianCallback"]
+__all__ = ["ConstrainedEvalCallback", "LagrangianCallback"]

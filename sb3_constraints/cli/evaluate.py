@@ -1,0 +1,51 @@
+"""``sb3-constraints evaluate``."""
+
+import json
+import sys
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.utils import set_random_seed
+
+from sb3_constraints.callbacks.constrained_eval import Assessment
+from sb3_constraints.cli.checkpoint import Checkpoint
+from sb3_constraints.cli.runs import FORMAT_VERSION, describe
+
+# Training seeds its envs with small consecutive numbers. These episodes are neither those nor another seed's.
+_FIRST_SEED, _SEED_SPACING = 2**30, 1024
+
+
+def evaluate(path: Path, episodes: int, seed: int, strict: bool, as_json: bool) -> int:
+    """Print how a policy does on fresh episodes. Returns 1 if it fails its limits."""
+    # The env may print, and must not spoil the JSON.
+    with redirect_stdout(sys.stderr):
+        result = measure(Checkpoint(path), episodes, seed)
+    print(json.dumps({"format": FORMAT_VERSION, **result}, indent=2) if as_json else as_table(result))
+    return 0 if (result["verdict"] == "feasible" if strict else result["feasible"]) else 1
+
+
+def measure(checkpoint: Checkpoint, episodes: int, seed: int, env_kwargs: Any = None) -> dict[str, Any]:
+    """Evaluate a checkpoint on episodes that played no part in training it or in choosing it."""
+    seed = (_FIRST_SEED + _SEED_SPACING * seed) % 2**32
+    n_envs = min(checkpoint.config.get("n_envs", 1), episodes)
+    with closing(checkpoint.make_env(n_envs, seed, env_kwargs)) as env:
+        set_random_seed(seed)
+        return {"model": str(checkpoint.path), **describe(Assessment.measure(checkpoint.model, env, episodes))}
+
+
+def as_table(result: dict[str, Any]) -> str:
+    """The result of :func:`measure`, for a terminal."""
+    kinds = [result["deterministic"], result["sampled"]]
+    rows = [
+        ["", "deterministic", "sampled"],
+        ["return", *(f"{kind['mean_reward']:.5g} ± {kind['std_reward']:.3g}" for kind in kinds)],
+    ]
+    for key, cost in kinds[0]["costs"].items():
+        bounds = [kind["costs"][key]["upper_bound"] for kind in kinds]
+        rows.append([f"{key} (limit {cost['limit']:g})", *(f"{kind['costs'][key]['mean']:.4g}" for kind in kinds)])
+        rows.append(["  95% upper bound", *("unknown" if bound is None else f"{bound:.4g}" for bound in bounds)])
+    rows.append(["verdict", *(kind["verdict"] for kind in kinds)])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([f"{result['model']}, {result['episodes']} episodes each: {result['verdict']}", *lines])

@@ -1,0 +1,128 @@
+"""Turning hyperparameters as people type them into what the zoo needs, and refusing those that are wrong."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from importlib import import_module
+from numbers import Real
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+
+from sb3_constraints.core.constraint import make_constraints
+from sb3_constraints.core.errors import check_choice
+from sb3_constraints.core.limits import parse_limits
+
+WRAPPER_KEYS = ("env_wrapper", "vec_env_wrapper")
+_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
+_ZOO_KEYS = (*WRAPPER_KEYS, *_COUNTS, "callback", "normalize", "env_kwargs", "monitor_kwargs")
+_FLAGS = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
+_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*(_\d+)*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+
+
+def import_env(env_id: str, packages: Iterable[str] = ()) -> Any:
+    """Import the modules that register an env, and return the class or function that builds it."""
+    for module in packages:
+        import_module(module)
+    if env_id not in gym.registry:
+        hint = "".join(f" Did you mean {nearest!r}?" for nearest in get_close_matches(env_id, gym.registry, n=1))
+        raise ValueError(f"Unknown env {env_id!r}.{hint} If it is your own, name its module with --gym-packages.")
+    entry_point = gym.registry[env_id].entry_point
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def clean_env_kwargs(env_id: str, kwargs: Any) -> dict[str, Any]:
+    """The env's arguments, converted and checked."""
+    return _clean_arguments(env_id, import_env(env_id), kwargs, extra=("max_episode_steps", "disable_env_checker"))
+
+
+def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: str) -> dict[str, Any]:
+    """A checked copy in which text such as ``1e-3``, ``"256"`` and ``"false"`` has become what it spells."""
+    parameters = {name: p for parent in algorithm.__mro__[::-1] for name, p in _parameters(parent.__init__).items()}
+    arguments = [name for name in algorithm.argument_names() if name not in _FLAGS]
+    noise_keys = ["noise_type", "noise_std"] if "action_noise" in arguments else []
+    cleaned: dict[str, Any] = {}
+    for key, value in written.items():
+        if key in _FLAGS:
+            raise ValueError(f"{key!r} cannot be set in a config. Use the flag {_FLAGS[key]}.")
+        check_choice(f"{algorithm.__name__} config key", key, [*arguments, *_ZOO_KEYS, *noise_keys])
+        if key in (*WRAPPER_KEYS, "callback"):
+            items = value if isinstance(value, list) else [] if value is None else [value]
+            cleaned[key] = [_clean_component(key, item) for item in items]
+        elif key == "env_kwargs":
+            cleaned[key] = clean_env_kwargs(env_id, value)
+        else:
+            value = _spelled(value)
+            cleaned[key] = int(value) if isinstance(value, float) and value.is_integer() else value
+            _check_type(key, cleaned[key], parameters.get(key))
+    for key, example in (("policy", "MlpPolicy"), ("n_timesteps", "1e6")):
+        if key not in cleaned:
+            raise ValueError(f"The config has no {key!r}. Add a line such as `{key}: {example}`.")
+    if isinstance(cleaned["policy"], str) and "." not in cleaned["policy"]:
+        check_choice("policy", cleaned["policy"], algorithm.policy_aliases)
+    limits = parse_limits(cleaned.get("cost_limit"), cleaned.get("cost_mode", "sum"))
+    make_constraints(limits, cleaned.get("multiplier", "adaptive"), cleaned.get("multiplier_kwargs") or {})
+    return cleaned
+
+
+def _spelled(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _spelled(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_spelled(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if _NUMBER.fullmatch(value.strip()):
+        return int(float(value)) if "." not in value and float(value).is_integer() else float(value)
+    return _WORDS.get(value.strip().lower(), value)
+
+
+def _check_type(key: str, value: Any, parameter: inspect.Parameter | None) -> None:
+    default = 1 if key in _COUNTS else parameter and parameter.default
+    if key in _SCHEDULES and isinstance(value, str):
+        is_right, wanted = value.startswith("lin_") and _NUMBER.fullmatch(value[4:]), "a number, or such as lin_3e-4"
+    elif isinstance(default, bool):
+        is_right, wanted = value in (True, False), "true or false"
+    elif key in (*_COUNTS, "n_steps", "n_epochs", "buffer_size"):
+        is_right, wanted = type(value) is int and value > 0, "a whole number of at least 1"
+    elif isinstance(default, int) and key != "train_freq":
+        is_right, wanted = type(value) is int, "a whole number"
+    elif isinstance(default, float) or (key == "target_kl" and value is not None):
+        is_right, wanted = isinstance(value, Real), "a number"
+    else:
+        return
+    if not is_right:
+        raise ValueError(f"The config's {key} must be {wanted}, not {value!r}.")
+
+
+def _clean_component(key: str, item: Any) -> Any:
+    """One wrapper or callback: its dotted path, or ``{path: arguments}``."""
+    if isinstance(item, dict) and len(item) != 1:
+        raise ValueError(f"In {key}, {list(item)} stand side by side. Indent the arguments further than their class.")
+    path, arguments = next(iter(item.items())) if isinstance(item, dict) else (item, None)
+    try:
+        component = pkgutil.resolve_name(path) if isinstance(path, str) else path
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot import the {key} {path!r} ({error}). Write it as module.Class.") from error
+    return path if arguments is None else {path: _clean_arguments(str(path), component, arguments)}
+
+
+def _clean_arguments(name: str, function: Any, arguments: Any, extra: tuple[str, ...] = ()) -> dict[str, Any]:
+    if not isinstance(arguments, Mapping):
+        raise ValueError(f"The arguments of {name} must be `key: value` pairs, not {arguments!r}.")
+    parameters = _parameters(function)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in arguments:
+            check_choice(f"{name} argument", key, [*parameters, *extra])
+    # A parameter that asks for text keeps it, even if it spells a number.
+    text = [key for key, p in parameters.items() if isinstance(p.default, str) or p.annotation in (str, "str")]
+    return {key: value if key in text else _spelled(value) for key, value in arguments.items()}
+
+
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters

@@ -1,0 +1,141 @@
+"""``sb3-constraints report``: one self-contained page about a run or a sweep."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+
+from sb3_constraints.cli.charts import chart, palette
+from sb3_constraints.cli.runs import SWEEP_FILE, read_record, read_run_with_curves
+from sb3_constraints.core.files import atomic_write
+from sb3_constraints.core.statistics import paired_permutation_test
+
+_SHIELD_CHARTS = {
+    "intervention_rate": "Share of steps corrected",
+    "violation_rate": "Share of steps in violation",
+    "infeasible_rate": "Share of steps with nothing predicted safe",
+    "correction": "Mean correction",
+    "margin": "Mean margin",
+    "residual": "Mean residual",
+}
+
+
+@dataclass
+class Setting:
+    """The runs that differ only in their seed."""
+
+    label: str
+    color: str = ""
+    runs: list[dict[str, Any]] = field(default_factory=list)
+    unfinished: int = 0
+
+    @property
+    def evaluations(self) -> dict[int, dict[str, Any]]:
+        return {run["seed"]: run["evaluation"] for run in self.runs if run["evaluation"]}
+
+    @property
+    def feasible(self) -> int:
+        return sum(evaluation["feasible"] for evaluation in self.evaluations.values())
+
+    def limit(self, key: str) -> float | None:
+        return self.runs[0]["cost_limit"].get(key) if self.runs else None
+
+    def by_seed(self, kind: str, key: str | None = None) -> dict[int, float]:
+        """Each seed's return or, with ``key``, that cost."""
+        results = {seed: evaluation[kind] for seed, evaluation in self.evaluations.items()}
+        if key is None:
+            return {seed: result["mean_reward"] for seed, result in results.items()}
+        return {seed: result["costs"][key]["mean"] for seed, result in results.items() if key in result["costs"]}
+
+    def summary(self, kind: str, key: str | None = None) -> str:
+        values = list(self.by_seed(kind, key).values())
+        spread = f" ± {np.std(values, ddof=1):.2g}" if len(values) > 1 else ""
+        return f"{np.mean(values):.4g}{spread}" if values else "–"
+
+    def diagnosis(self, key: str) -> str:
+        counts = Counter(run["diagnosis"][key] for run in self.runs if key in run["diagnosis"])
+        return ", ".join(f"{name} × {n}" if len(self.runs) > 1 else name for name, n in counts.most_common()) or "–"
+
+
+def report(path: Path, output: Path | None) -> int:
+    """Write the page."""
+    is_sweep = (path / SWEEP_FILE).exists()
+    about, settings = _read_sweep(path) if is_sweep else _read_single_run(path)
+    for setting, color in zip(settings, palette(len(settings))):
+        setting.color = color
+    keys = list({key: None for setting in settings for run in setting.runs for key in run["cost_limit"]})
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    page = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
+        about=about,
+        name=path.resolve().name,
+        is_sweep=is_sweep,
+        settings=settings,
+        keys=keys,
+        comparisons=list(_comparisons(settings, keys)),
+        sections=_chart_sections(settings, keys),
+    )
+    output = output or path / "report.html"
+    with atomic_write(output) as file:
+        file.write(page.encode())
+    print(f"Wrote {output}")
+    return 0
+
+
+def _read_single_run(folder: Path) -> tuple[dict[str, Any], list[Setting]]:
+    run = read_run_with_curves(folder)
+    return run, [Setting(run["algo"], runs=[run | {"folder": "."}])]
+
+
+def _read_sweep(folder: Path) -> tuple[dict[str, Any], list[Setting]]:
+    sweep = read_record(folder / SWEEP_FILE)
+    settings: dict[str, Setting] = {}
+    for name, run in sweep["runs"].items():
+        label = ", ".join(f"{key}={value}" for key, value in sorted(run["setting"].items())) or "as configured"
+        setting = settings.setdefault(label, Setting(label))
+        result = folder / "results" / f"{name}.json"
+        if result.exists():
+            setting.runs.append(json.loads(result.read_bytes()))
+        else:
+            setting.unfinished += 1
+    return sweep, list(settings.values())
+
+
+def _comparisons(settings: list[Setting], keys: list[str]) -> Iterator[dict[str, Any]]:
+    """Each setting against the first, on the seeds that both have."""
+    baseline = settings[0]
+    for setting in settings[1:]:
+        cells: list[tuple[float, float] | None] = []
+        for key in (None, *keys):
+            ours, theirs = setting.by_seed("deterministic", key), baseline.by_seed("deterministic", key)
+            seeds = sorted(ours.keys() & theirs.keys())
+            first, second = [ours[seed] for seed in seeds], [theirs[seed] for seed in seeds]
+            cells.append((np.mean(first) - np.mean(second), paired_permutation_test(first, second)) if seeds else None)
+        pairs = len(setting.evaluations.keys() & baseline.evaluations.keys())
+        yield {"setting": setting, "pairs": pairs, "cells": cells}
+
+
+def _chart_sections(settings: list[Setting], keys: list[str]) -> dict[str, list[tuple[str, str]]]:
+    def drawn(wanted: list[tuple[str, str, dict[float, str]]]) -> list[tuple[str, str]]:
+        pictures = []
+        for title, logged, levels in wanted:
+            curves = {s.color: [run["curves"][logged] for run in s.runs if logged in run["curves"]] for s in settings}
+            if curves := {color: runs for color, runs in curves.items() if runs}:
+                pictures.append((title, chart(curves, levels)))
+        return pictures
+
+    training: list[tuple[str, str, dict[float, str]]] = [("Return", "rollout/ep_rew_mean", {})]
+    for key in keys:
+        limits = {limit: s.color for s in settings if (limit := s.limit(key)) is not None}
+        levels = limits if len(limits) > 1 else dict.fromkeys(limits, "black")
+        training += [
+            (f"{key} per episode, and its limit", f"constraint/{key}/episode_cost", levels),
+            (f"Multiplier λ of {key}", f"constraint/{key}/multiplier", {}),
+            (f"Drift of {key}: recent cost − limit", f"constraint/{key}/drift", {0.0: "black"}),
+        ]
+    shield = drawn([(title, f"shield/{name}", {}) for name, title in _SHIELD_CHARTS.items()])
+    return {"Training": drawn(training), "Shield activity": shield}

@@ -30,7 +30,7 @@ def chart(curves: dict[str, list[Curve]], levels: dict[float, str]) -> str:
     for color, runs in curves.items():
         first, last = min(run[0][0] for run in runs), max(run[0][-1] for run in runs)
         steps = np.linspace(first, last, _MOST_POINTS) if len(runs) > 1 else np.array(runs[0][0])
-        values = np.array([np.interp(steps, *run) for run in runs])
+        values = np.array([np.interp(steps, run[0], run[1]) for run in runs])
         axes.plot(steps, values.mean(axis=0), color=color, linewidth=1.5, marker="." if first == last else "")
         if len(runs) > 1:
             axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=color, alpha=0.15, linewidth=0)

@@ -54,4 +54,4 @@ def read_entry(source: str, env_id: str) -> dict[str, Any]:
     if env_id not in entries and "default" not in entries:
         known = ", ".join(map(str, entries))
         raise ValueError(f"{source} has no entry for {env_id}, only for {known}. Pass a config that has with -conf.")
-    return dict(entries.get(env_id, entries.get("default")))
+    return dict(entries[env_id if env_id in entries else "default"])

@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any
 
 import gymnasium as gym
+import yaml
 from gymnasium.envs.registration import load_env_creator
 
 from sb3_constraints.core.constraint import make_constraints
@@ -60,6 +61,7 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
             value = _spelled(value)
             cleaned[key] = int(value) if isinstance(value, float) and value.is_integer() else value
             _check_type(key, cleaned[key], parameters.get(key))
+        _check_recordable(key, cleaned[key])
     for key, example in (("policy", "MlpPolicy"), ("n_timesteps", "1e6")):
         if key not in cleaned:
             raise ValueError(f"The config has no {key!r}. Add a line such as `{key}: {example}`.")
@@ -85,7 +87,7 @@ def _spelled(value: Any) -> Any:
 def _check_type(key: str, value: Any, parameter: inspect.Parameter | None) -> None:
     default = 1 if key in _COUNTS else parameter and parameter.default
     if key in _SCHEDULES and isinstance(value, str):
-        is_right, wanted = value.startswith("lin_") and _NUMBER.fullmatch(value[4:]), "a number, or such as lin_3e-4"
+        is_right, wanted = bool(re.fullmatch(f"lin_{_NUMBER.pattern}", value)), "a number or a schedule like lin_3e-4"
     elif isinstance(default, bool):
         is_right, wanted = value in (True, False), "true or false"
     elif key in (*_COUNTS, "n_steps", "n_epochs", "buffer_size"):
@@ -98,6 +100,17 @@ def _check_type(key: str, value: Any, parameter: inspect.Parameter | None) -> No
         return
     if not is_right:
         raise ValueError(f"The config's {key} must be {wanted}, not {value!r}.")
+
+
+def _check_recordable(key: str, value: Any) -> None:
+    """The zoo keeps a run's config as YAML, from which every later command rebuilds the env."""
+    try:
+        yaml.unsafe_load(yaml.dump(value))
+    except (yaml.YAMLError, TypeError) as error:
+        raise ValueError(
+            f"The config's {key} cannot be kept with the run. Define its functions and classes in a module, "
+            "and import them in the config."
+        ) from error
 
 
 def _clean_component(key: str, item: Any) -> Any:

@@ -77,7 +77,8 @@ def _explain(error: BaseException) -> str | None:
     if isinstance(missing, ModuleNotFoundError) and missing.name:
         for extra, modules in _EXTRAS.items():
             if missing.name.partition(".")[0] in modules:
-                return f"{missing.name} is missing. Install the `{extra}` extra: pip install 'path/to/sb3-constraints[{extra}]'"
+                command = f"pip install 'path/to/sb3-constraints[{extra}]'"
+                return f"{missing.name} is missing. Install the `{extra}` extra: {command}"
         return f"{missing}. Install it or, if it is yours, run from its folder or add that to PYTHONPATH."
     raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     is_ours = raised_in.is_relative_to(Path(__file__).parents[1]) and isinstance(error, ValueError | RuntimeError)
@@ -102,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = add("demo", "compare PPO with a shielded LagrangianPPO on an obstacle course")
     demo.add_argument("-o", "--output", type=Path, default=Path("demo.png"), help="the picture (demo.png)")
-    demo.add_argument("--steps", type=_count, default=80_000, help="training steps for each (%(default)s)")
+    demo.add_argument("--steps", type=_count, default=81_920, help="training steps for each (%(default)s)")
     demo.add_argument("--seed", type=int, default=0)
 
     for name, summary, flags in (

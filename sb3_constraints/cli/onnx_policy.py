@@ -99,7 +99,7 @@ class _Graph(th.nn.Module):
             layers, _, width = policy.lstm_hidden_state_shape
             inputs |= {name: rng.uniform(-1, 1, (layers, count, width)).astype(np.float32) for name in _MEMORY}
         elif isinstance(policy, MaskableActorCriticPolicy):
-            inputs["action_masks"] = rng.random((count, policy.action_net.out_features)) < 0.7
+            inputs["action_masks"] = rng.random((count, policy.action_net.state_dict()["bias"].numel())) < 0.7
         return inputs
 
     def predict_with(self, model: Any, inputs: Arrays) -> np.ndarray:

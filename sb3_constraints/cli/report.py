@@ -109,7 +109,7 @@ def _comparisons(settings: list[Setting], keys: list[str]) -> Iterator[dict[str,
     """Each setting against the first, on the seeds that both have."""
     baseline = settings[0]
     for setting in settings[1:]:
-        cells: list[tuple[float, float] | None] = []
+        cells: list[Any] = []
         for key in (None, *keys):
             ours, theirs = setting.by_seed("deterministic", key), baseline.by_seed("deterministic", key)
             seeds = sorted(ours.keys() & theirs.keys())

@@ -50,7 +50,10 @@ def _backend(scheduler: str | None) -> Iterator[type[Exception]]:
         return
     from distributed import Client, KilledWorker
 
-    with Client(scheduler), parallel_config(backend="dask"):
+    with Client(scheduler), parallel_config(backend="dask") as config:
+        # With a single worker thread, joblib would run the jobs here and not on the cluster.
+        count_threads = config["backend"].effective_n_jobs
+        config["backend"].effective_n_jobs = lambda n_jobs: max(count_threads(n_jobs), 2)
         yield KilledWorker
 
 
@@ -58,7 +61,7 @@ def _outcomes(function: Callable[..., Any], jobs: Jobs, n_jobs: int, crash: type
     left = dict(jobs)
     while left:
         try:
-            for outcome in Parallel(n_jobs, return_as="generator_unordered", batch_size=1)(
+            for outcome in Parallel(n_jobs, return_as="generator_unordered", batch_size=1, pre_dispatch="all")(
                 [delayed(_attempt)(function, name, kwargs) for name, kwargs in left.items()]
             ):
                 del left[outcome[0]]

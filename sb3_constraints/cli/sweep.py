@@ -39,7 +39,9 @@ def sweep(
     config = conf_file or str(shipped_config(algo))
     hyperparameters = _checked_hyperparameters(algo, env, config, zoo_flags, settings)
     shared = {"algo": algo, "env": env, "flags": zoo_flags, "config": _as_json(hyperparameters)}
-    runs = {_name(setting, seed): {"setting": setting, "seed": seed} for setting in settings for seed in range(seeds)}
+    runs: dict[str, Any] = {
+        _name(setting, seed): {"setting": setting, "seed": seed} for setting in settings for seed in range(seeds)
+    }
     _record(folder, shared, runs)
 
     flags = ["--algo", algo, "--env", env, *(["-conf", conf_file] if conf_file else []), *zoo_flags]

@@ -1,0 +1,66 @@
+"""Tiny envs for the command line's tests."""
+
+import os
+import signal
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Throttle(gym.Env):
+    """Five steps, each of which pays the throttle and costs it too. So any gain in return is a rise in cost.
+
+    :param fault: ``"crash"`` kills the process, ``"raise"`` raises and ``"interrupt"`` is Ctrl-C, at step ``fault_at``
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = spaces.Box(-1.0, 1.0, (1,), np.float32)
+
+    def __init__(self, gain=1.0, fault="", fault_at=0, label="0"):
+        self.gain, self.fault, self.fault_at = gain, fault, fault_at
+        self.steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = np.array([0.0, self.np_random.normal(50, 5)], np.float32)
+        return self.obs.copy(), {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.fault and self.steps == self.fault_at:
+            if self.fault == "raise":
+                raise ValueError("the env's own fault")
+            os.killpg(0, signal.SIGINT) if self.fault == "interrupt" else os._exit(9)
+        throttle = float(action[0])
+        self.obs[0] += 0.2 * throttle
+        return self.obs.copy(), self.gain * throttle, False, False, {"cost": throttle}
+
+
+class Dials(gym.Env):
+    """Dict observations and MultiDiscrete actions."""
+
+    observation_space = spaces.Dict({"level": spaces.Box(-9, 9, (3,), np.float64), "mode": spaces.Discrete(4)})
+    action_space = spaces.MultiDiscrete([3, 2])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return {"level": self.np_random.uniform(-1, 5, 3), "mode": self.np_random.integers(4)}, {}
+
+    def step(self, action):
+        return self.reset()[0], float(action[0]), False, False, {"cost": float(action[1])}
+
+
+class Lopsided(gym.ActionWrapper):
+    """Actions from 0 to 10, which a squashed policy has to be rescaled to."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = spaces.Box(0.0, 10.0, (1,), np.float32)
+
+    def action(self, action):
+        return action / 5 - 1
+
+
+gym.register("Throttle-v0", Throttle, max_episode_steps=5)
+gym.register("Dials-v0", Dials, max_episode_steps=5)

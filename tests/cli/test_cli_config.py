@@ -1,0 +1,140 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import cli_envs  # noqa: F401
+import pytest
+import yaml
+from cli_helpers import FLAGS, train, write_config
+
+from sb3_constraints import LagrangianPPO
+from sb3_constraints.cli.algorithms import algorithm_class
+from sb3_constraints.cli.checkpoint import Checkpoint
+from sb3_constraints.cli.config import read_entry, shipped_config
+from sb3_constraints.cli.hyperparameters import clean_hyperparameters
+from sb3_constraints.cli.main import main
+
+CLEAN = """\
+Throttle-v0:
+  policy: MlpPolicy
+  n_timesteps: 200
+  n_steps: 100
+  batch_size: 50
+  learning_rate: 0.001
+  target_kl: null
+  use_sde: false
+  normalize: true
+  cost_limit: 0.5
+  multiplier_kwargs: {initial: 0.01}
+  policy_kwargs: {net_arch: [8, 8]}
+  env_kwargs: {gain: 2.0}
+"""
+TYPED = """\
+\ufeff# Größe
+Throttle-v0:
+  policy: 'MlpPolicy'
+  n_timesteps: 2e2
+  n_steps: !!float 1e2
+  batch_size: "50"
+  learning_rate: 1e-3
+  target_kl: None
+  use_sde: "False"
+  normalize: "true"
+  cost_limit: '.5'
+  multiplier_kwargs: {initial: 1E-2}
+  policy_kwargs: {net_arch: ["8", '8']}
+  env_kwargs: {gain: "2.0"}
+""".replace("\n", "\r\n")
+
+
+def test_a_config_as_people_type_it_gives_the_same_run():
+    models = []
+    for number, text in enumerate((CLEAN, TYPED), 1):
+        Path("config.yml").write_bytes(text.encode())
+        assert main(["train", *FLAGS, "--seed", "0", "--eval-episodes", "0"]) == 0
+        models.append(Checkpoint(Path(f"logs/lagrangian_ppo/Throttle-v0_{number}")))
+    clean, typed = models
+    assert clean.config == typed.config
+    assert (clean.model.policy.parameters_to_vector() == typed.model.policy.parameters_to_vector()).all()
+
+
+def test_an_argument_that_asks_for_text_keeps_it():
+    written = {"policy": "MlpPolicy", "n_timesteps": 1, "env_kwargs": {"label": "12", "gain": "12"}}
+    assert clean_hyperparameters(written, LagrangianPPO, "Throttle-v0")["env_kwargs"] == {"label": "12", "gain": 12}
+
+
+def test_flags_add_to_the_config():
+    flags = ["-params", "cost_mode:mean", "cost_limit:1e-1", "--env-kwargs", "label:x"]
+    run = Checkpoint(train(*flags, env_kwargs={"gain": 0}))
+    assert (run.run["cost_mode"], run.run["cost_limit"]) == ({"cost": "mean"}, {"cost": 0.1})
+    assert run.config["env_kwargs"] == {"gain": 0, "label": "x"}
+    assert not Checkpoint(run.folder).run["evaluation"]["sampled"]["mean_reward"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({"cost_limt": 1}, [], "Did you mean 'cost_limit'"),
+        ({"normalise": True}, [], "Did you mean 'normalize'"),
+        ({"multiplier_kwargs": {"inital": 1}}, [], "Did you mean 'initial'"),
+        ({"env_kwargs": {"gian": 1}}, [], "Did you mean 'gain'"),
+        ({"policy": "MLPPolicy"}, [], "Unknown policy 'MLPPolicy'"),
+        ({"gamma": "0,99"}, [], "gamma must be a number"),
+        ({"learning_rate": "fast"}, [], "learning_rate must be a number"),
+        ({"n_envs": 0.5}, [], "n_envs must be a whole number"),
+        ({"n_timesteps": ...}, [], "no 'n_timesteps'"),
+        ({"seed": 1}, [], "Use the flag --seed"),
+        ({"env_wrapper": "sb3_constraints.CostWraper"}, [], "Cannot import the env_wrapper"),
+        ({"env_wrapper": [{"sb3_constraints.CostWrapper": None, "cost": "a.b"}]}, [], "Indent the arguments"),
+        ({"vec_env_wrapper": {"sb3_constraints.VecResidualShield": {"horizont": 3}}}, [], "Did you mean 'horizon'"),
+        ({}, ["--env", "Throtle-v0"], "Did you mean 'Throttle-v0'"),
+        ({}, ["--algo", "ppo"], "Unknown algorithm 'ppo'"),
+        ({}, ["--gym-packages", "no_such_module"], "No module named 'no_such_module'"),
+        ({}, ["-conf", "absent.yml"], "absent.yml"),
+        ({}, ["-params", "gamma=0.9"], "KEY:VALUE"),
+        ({}, ["-params", "learning_rate:lambda _: 0.1"], "cannot be kept with the run"),
+        ({}, ["-i", "absent.zip"], "absent.zip"),
+    ],
+)
+def test_bad_input_gets_a_message_and_leaves_no_run(changes, flags, message, capsys):
+    write_config(**changes)
+    assert main(["train", *FLAGS, *flags]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(Path().glob("logs/*/*"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "  cost_limit: 9\n", "'cost_limit' is given twice"),
+        (CLEAN + "cost_limit: {cost: 9}\n", "Indent it"),
+        (CLEAN.replace("  n_steps", "\tn_steps"), "line 4"),
+        (CLEAN.replace("Throttle", "Other"), "no entry for Throttle-v0"),
+        ("", "must map each env id"),
+    ],
+)
+def test_a_malformed_file_is_refused(text, message):
+    Path("config.yml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_entry("config.yml", "Throttle-v0")
+
+
+@pytest.mark.parametrize("algo", sorted(path.stem for path in shipped_config("lagrangian_ppo").parent.glob("*.yml")))
+def test_shipped_configs_are_valid_and_set_a_limit(algo):
+    for env_id in yaml.safe_load(shipped_config(algo).read_bytes()):
+        entry = read_entry(str(shipped_config(algo)), env_id)
+        assert "cost_limit" in clean_hyperparameters(entry, algorithm_class(algo), env_id)
+
+
+def run_without(module, *argv):
+    script = f"import sys; sys.modules[{module!r}] = None; from sb3_constraints.cli.main import main; sys.exit(main())"
+    return subprocess.run([sys.executable, "-c", script, *argv], capture_output=True, text=True)
+
+
+def test_a_missing_extra_is_named():
+    result = run_without("jinja2", "report", ".")
+    assert result.returncode == 2 and "sb3-constraints[zoo]" in result.stderr
+
+
+def test_help_needs_no_torch():
+    assert "-optimize" in run_without("torch", "train", "--help").stdout

@@ -1,0 +1,114 @@
+import json
+import os
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from cli_helpers import FLAGS, write_config
+from distributed import LocalCluster
+
+from sb3_constraints.cli import sweep
+from sb3_constraints.cli.main import main
+from sb3_constraints.cli.runner import run_jobs
+
+SWEEP = ["sweep", *FLAGS, "-f", "sweep"]
+
+
+def test_a_job_that_raises_or_kills_its_worker_loses_no_other(capsys):
+    def square(number):
+        if number == 1:
+            os._exit(9)
+        return 1 / (number - 2) ** 2
+
+    results = run_jobs(square, {f"job{number}": {"number": number} for number in range(5)}, ".", n_jobs=2)
+    assert results == {"job0": 0.25, "job3": 1.0, "job4": 0.25}
+    errors = capsys.readouterr().err
+    assert "job1 failed:\nIts worker process died" in errors and "ZeroDivisionError" in errors
+    assert run_jobs(lambda number: "retried", {"job0": {"number": 0}, "job1": {"number": 1}}, ".") == {
+        "job0": 0.25,
+        "job1": "retried",
+    }
+
+
+def test_a_sweep_on_a_dask_cluster_outlives_a_crashed_run(capsys):
+    write_config()
+    settings = ["--seeds", "1", "--set", "env_kwargs={fault: crash, fault_at: 3},{gain: 2}"]
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+        assert main([*SWEEP, *settings, "--scheduler", cluster.scheduler_address]) == 1
+        assert cluster.scheduler.n_tasks >= 2
+    output = capsys.readouterr()
+    assert "1 of 2 runs finished" in output.out and "exited with status 9" in output.err
+    (result,) = (json.loads(path.read_text()) for path in Path("sweep/results").iterdir())
+    sampled = result["evaluation"]["sampled"]
+    assert sampled["mean_reward"] == pytest.approx(2 * sampled["costs"]["cost"]["mean"], abs=1e-4)
+    assert Path("sweep", result["folder"], "best_model.zip").exists()
+    assert main(["report", "sweep"]) == 0
+    assert "1 unfinished" in Path("sweep/report.html").read_text()
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Replaces training by a made-up result, whose return is the seed plus the length of its setting."""
+    commands = []
+
+    def train_one(flags, folder, working_folder):
+        commands.append(flags)
+        seed, key = int(flags[-1]), "<b>$\\heat"
+        result = {"mean_reward": seed + len(flags[-3]), "std_reward": 0, "verdict": "feasible"}
+        result["costs"] = {key: {"mean": 1.0, "upper_bound": None, "limit": 2}}
+        evaluation = {"deterministic": result, "sampled": result, "feasible": True, "model": "best_model.zip"}
+        curves = {f"constraint/{key}/episode_cost": [[1, 2], [3, seed]]}
+        run = {"seed": seed, "folder": folder, "cost_limit": {key: 2}, "diagnosis": {key: "slack"}}
+        return run | {"evaluation": evaluation, "curves": curves}
+
+    monkeypatch.setattr(sweep, "train_one", train_one)
+    write_config()
+    return commands
+
+
+def test_finished_runs_are_skipped_unless_they_are_of_another_config(started, capsys):
+    local = [*SWEEP, "--n-jobs", "1", "-params", "gamma:0.9"]
+    assert main([*local, "--seeds", "1", "--set", "cost_limit=1"]) == 0
+    assert main([*local, "--seeds", "2", "--set", "cost_limit=1,2"]) == 0
+    assert [flags[-5:] for flags in started] == [
+        ["-params", "gamma:0.9", f"cost_limit:{limit}", "--seed", seed] for limit in (1, 2) for seed in "01"
+    ]
+    write_config(n_steps=32)
+    assert main([*local, "--seeds", "2", "--set", "cost_limit=1,2"]) == 2
+    assert "differ in their config" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--set", "cost_limt=1"], "cost_limit"), (["--set", "gamma"], "--set takes"), (["--seed", "1"], "--seeds")],
+)
+def test_a_bad_sweep_starts_no_run(flags, message, started, capsys):
+    assert main([*SWEEP, *flags]) == 2
+    assert message in capsys.readouterr().err and not started
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.texts = set(), [], []
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_the_report_is_self_contained_pairs_seeds_and_keeps_text_as_text(started):
+    labels = "env_kwargs={label: plain},{label: <script>}"
+    assert main([*SWEEP, "--n-jobs", "1", "--seeds", "6", "--set", labels]) == 0
+    assert main(["report", "sweep", "-o", "page.html"]) == 0
+    page = Page("page.html")
+    assert page.links and all(link.startswith("data:image/svg+xml") for link in page.links)
+    assert not page.tags & {"script", "b"}
+    assert {"env_kwargs={'label': '<script>'}", "Δ <b>$\\heat", "6 of 6", "slack × 6"} <= set(page.texts)
+    # All six pairs differ by 3, which 2 of the 64 ways to flip their signs match.
+    assert page.texts[page.texts.index("+3") + 1] == f"{2 / 64:.2g}"

@@ -1,0 +1,160 @@
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cli_helpers import ENV_FLAGS, FLAGS, SHIELD, latest_run, record, train, write_config
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
+
+from sb3_constraints import Shield
+from sb3_constraints.cli import enjoy
+from sb3_constraints.cli.checkpoint import Checkpoint
+from sb3_constraints.cli.main import main
+from sb3_constraints.wrappers.shield_state import get_shield_state
+
+# With λ held at 0, learning drives the throttle up through the limit.
+GREEDY = {"multiplier": "fixed", "multiplier_kwargs": {"initial": 0}, "cost_limit": 3, "n_timesteps": 1536}
+SLOW_LAMBDA = {"multiplier": "ascent", "multiplier_kwargs": {"learning_rate": 0.01}, "cost_limit": -4}
+
+
+def evaluate(capsys, *flags):
+    capsys.readouterr()
+    status = main(["evaluate", *map(str, flags), "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def stored_steps(state):
+    return len(Shield.from_state(state).transitions()[1])
+
+
+def test_the_highest_reward_checkpoint_is_infeasible_and_is_not_the_best_model(capsys):
+    run = train("--eval-freq", "128", "--eval-episodes", "10", learning_rate=1e-3, **GREEDY)
+    final_status, final = evaluate(capsys, run / "Throttle-v0.zip")
+    best_status, best = evaluate(capsys, run)
+    assert (final_status, final["verdict"]) == (1, "infeasible")
+    assert (best_status, Path(best["model"]).name) == (0, "best_model.zip")
+    assert final["deterministic"]["mean_reward"] > 3 > best["deterministic"]["mean_reward"] > 0
+
+    # Resuming from the infeasible policy finds nothing better, and loses nothing.
+    assert main(["train", "-i", str(run / "Throttle-v0.zip"), "-n", "128", "--verbose", "0"]) == 0
+    assert latest_run() != run
+    assert (latest_run() / "best_model.zip").read_bytes() == (run / "best_model.zip").read_bytes()
+
+
+def tune(monkeypatch, learning_rates, **changes):
+    def sample(trial, *_):
+        return {"learning_rate": learning_rates[trial.number]}
+
+    monkeypatch.setitem(HYPERPARAMS_SAMPLER, "lagrangian_ppo", sample)
+    write_config(**GREEDY | changes)
+    flags = ["--n-trials", str(len(learning_rates)), "--n-evaluations", "3", "--n-startup-trials", "1"]
+    status = main(["train", *FLAGS, "-optimize", "--no-optim-plots", *flags])
+    (study,) = Path().glob("logs/*/report_*.pkl")
+    return status, pickle.loads(study.read_bytes())
+
+
+def test_an_infeasible_trial_neither_beats_nor_prunes_a_feasible_one(monkeypatch):
+    status, study = tune(monkeypatch, [3e-3, 0.0])
+    greedy, idle = study.trials
+    assert greedy.value > idle.value and greedy.constraints["cost"] > 0
+    assert (status, study.best_trial.number) == (0, idle.number)
+
+
+def test_a_search_with_no_feasible_trial_fails_and_is_kept(monkeypatch, capsys):
+    status, study = tune(monkeypatch, [0.0], cost_limit=-6, n_timesteps=128)
+    assert (status, len(study.trials)) == (1, 1)
+    assert "no trial was feasible" in capsys.readouterr().out
+
+
+def test_a_stored_trial_can_be_trained():
+    grpo = ["--algo", "lagrangian_grpo", "--storage", "study.log", "--study-name", "s"]
+    write_config(n_steps=..., cost_limit=6)
+    assert main(["train", *FLAGS, *grpo, "-optimize", "--n-trials", "1", "--seed", "1", "--no-optim-plots"]) == 0
+    assert not [path for path in Path().glob("logs/*/*") if path.is_dir()]
+    config = Checkpoint(train(*grpo, "--trial-id", "0", n_steps=...)).config
+    assert "ent_coef" in config and "gae_lambda" not in config
+
+
+def test_every_command_uses_the_statistics_and_the_shield_of_its_checkpoint(monkeypatch):
+    shield = [{"sb3_constraints.VecResidualShield": SHIELD}]
+    run = train("--save-freq", "512", n_timesteps=768, vec_env_wrapper=shield)
+    early, final = Checkpoint(run / "rl_model_512_steps.zip"), Checkpoint(run / "Throttle-v0.zip")
+    assert stored_steps(early.model.shield_state) < stored_steps(final.model.shield_state)
+    assert early.normalizer().obs_rms.count < final.normalizer().obs_rms.count
+
+    played = []
+    monkeypatch.setattr(enjoy._Stage, "close", lambda self: played.append(self))
+    assert main(["enjoy", *ENV_FLAGS[:2], "--load-checkpoint", "512", "-n", "20"]) == 0
+    assert stored_steps(get_shield_state(played[0])) == stored_steps(early.model.shield_state)
+    assert played[0].obs_rms.count == early.normalizer().obs_rms.count
+
+    assert main(["train", "-i", str(early.path), "-n", "128", "--eval-episodes", "0"]) == 0
+    resumed = Checkpoint(latest_run())
+    assert stored_steps(resumed.model.shield_state) == stored_steps(early.model.shield_state) + 128
+    assert resumed.normalizer().obs_rms.count == pytest.approx(early.normalizer().obs_rms.count + 128 + 2)
+
+
+def test_ctrl_c_saves_the_multiplier_and_the_shields_in_subprocesses():
+    write_config(n_timesteps=10_000, env_wrapper=[{"sb3_constraints.ResidualShieldWrapper": SHIELD}], **SLOW_LAMBDA)
+    flags = ["--vec-env", "subproc", "--env-kwargs", "fault:interrupt", "fault_at:300", "-params", "n_envs:1"]
+    command = [sys.executable, "-m", "sb3_constraints", "train", *FLAGS, *flags]
+    # In a session of its own, since the env signals its whole process group as a terminal would.
+    result = subprocess.run(command, start_new_session=True, capture_output=True, text=True)
+    assert result.returncode == 130, result.stderr
+    stopped = Checkpoint(latest_run())
+    assert (stopped.run["status"], stopped.run["steps"]) == ("interrupted", 300)
+    assert f"-i {stopped.path} -n 9700" in result.stdout
+    assert stored_steps(stopped.model.shield_state) == 300
+
+    flags = ["--env-kwargs", "fault:''", "--vec-env", "dummy", "--eval-episodes", "2"]
+    assert main(["train", "-i", str(stopped.path), "-n", "64", *flags]) == 0
+    first_row = json.loads((latest_run() / "progress.jsonl").read_text().splitlines()[0])
+    error = first_row["constraint/cost/episode_cost"] + 4
+    assert stopped.run["multipliers"]["cost"] > 0.05
+    assert first_row["constraint/cost/multiplier"] == pytest.approx(stopped.run["multipliers"]["cost"] + 0.01 * error)
+
+
+def test_a_fault_in_the_env_keeps_its_traceback_and_the_model():
+    with pytest.raises(ValueError, match="the env's own fault"):
+        train(env_kwargs={"fault": "raise", "fault_at": 100})
+    assert record(latest_run())["status"] == "failed"
+    assert Checkpoint(latest_run()).model.num_timesteps == 198
+
+
+def test_a_resumed_run_may_not_drop_the_shield_or_the_statistics(capsys):
+    run = train("--eval-episodes", "0", vec_env_wrapper=[{"sb3_constraints.VecResidualShield": SHIELD}])
+    for changes, message in (({}, "trained behind a shield"), ({"normalize": False}, "normalised inputs")):
+        write_config(**changes)
+        assert main(["train", *FLAGS, "-i", str(run / "Throttle-v0.zip")]) == 2
+        assert message in capsys.readouterr().err
+    (run / "Throttle-v0_vecnormalize.pkl").unlink()
+    assert main(["evaluate", str(run)]) == 2
+    assert "statistics" in capsys.readouterr().err
+
+
+def test_evaluate_repeats_itself_and_strict_needs_the_bound(capsys):
+    run = train(cost_limit=1, learning_rate=0, n_timesteps=128, frame_stack=2)
+    status, result = evaluate(capsys, run, "--episodes", 40)
+    assert evaluate(capsys, run, "--episodes", 40) == (0, result)
+    assert evaluate(capsys, run, "--episodes", 40, "--seed", 1)[1] != result
+    sampled = result["sampled"]["costs"]["cost"]
+    assert sampled["mean"] == pytest.approx(result["sampled"]["mean_reward"], abs=1e-5)
+    assert sampled["mean"] < sampled["upper_bound"]
+
+    few = [str(run / "Throttle-v0.zip"), "--episodes", "1", "--strict"]
+    status, result = evaluate(capsys, *few)
+    assert status == 1 and np.isfinite(result["deterministic"]["costs"]["cost"]["upper_bound"])
+    assert (result["deterministic"]["verdict"]) == "feasible, unconfirmed"
+
+
+@pytest.mark.parametrize("command", ["evaluate", "export", "report"])
+def test_a_wrong_folder_and_a_newer_format_are_named(command, capsys):
+    run = Path("logs/lagrangian_ppo/Env_1")
+    run.mkdir(parents=True)
+    (run / "run.json").write_text('{"format": 99}')
+    for path, message in (("logs", f"such as {run}"), (str(run), "newer sb3-constraints")):
+        assert main([command, path]) == 2
+        assert message in capsys.readouterr().err

@@ -20,7 +20,7 @@ class Cart(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.speed, self.slope = self.np_random.uniform(-0.2, 0.2, 2)
+        self.speed, self.slope = self.np_random.uniform(-0.05, 0.05, 2)
         return np.array([self.speed, self.slope], np.float32), {}
 
     def step(self, action):

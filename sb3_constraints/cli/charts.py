@@ -19,11 +19,12 @@ def palette(count: int) -> list[str]:
     return [colors.to_hex(shade) for shade in shades]
 
 
-def chart(curves: dict[str, list[Curve]], levels: dict[float, str]) -> str:
+def chart(curves: dict[str, list[Curve]], levels: dict[float, str], is_share: bool) -> str:
     """An SVG picture as a data URL.
 
     :param curves: by colour, the runs of one setting. Their mean is a line, and their range a band
     :param levels: the colour of a dashed line at each of these heights
+    :param is_share: the values lie from 0 to 1, and the axis should show no others
     """
     figure = Figure(figsize=(4.6, 2.5))
     axes = figure.add_axes((0.13, 0.17, 0.84, 0.76))
@@ -36,6 +37,9 @@ def chart(curves: dict[str, list[Curve]], levels: dict[float, str]) -> str:
             axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=color, alpha=0.15, linewidth=0)
     for level, color in levels.items():
         axes.axhline(level, color=color, linestyle="--", linewidth=1)
+    if is_share:
+        top = max(max(run[1]) for runs in curves.values() for run in runs) or 1.0
+        axes.set_ylim(-0.03 * top, 1.05 * top)
     axes.set_xlabel("steps")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.locator_params(nbins=5)

@@ -51,7 +51,8 @@ class Checkpoint:
     def model(self) -> Any:
         """The model, with no env, under the run's limits: one carried over from an earlier run may have had others."""
         limits = {"cost_limit": self.run["cost_limit"], "cost_mode": self.run["cost_mode"], "multiplier_kwargs": None}
-        return algorithm_class(self.run["algo"]).load(self.path, device="cpu", seed=None, verbose=0, **limits)
+        # It does not learn, so an off-policy model needs no room for a replay buffer.
+        return algorithm_class(self.run["algo"]).load(self.path, device="cpu", seed=None, buffer_size=1, **limits)
 
     def normalizer(self) -> VecNormalize | None:
         """The statistics as they were when this model was saved."""

@@ -53,5 +53,7 @@ def read_entry(source: str, env_id: str) -> dict[str, Any]:
             raise ValueError(f"In {source}, {name!r} stands where an env id belongs. Indent it under its env.")
     if env_id not in entries and "default" not in entries:
         known = ", ".join(map(str, entries))
-        raise ValueError(f"{source} has no entry for {env_id}, only for {known}. Pass a config that has with -conf.")
+        raise ValueError(
+            f"{source} has no entry for {env_id}, only for {known}. Add one, or pass your config with -conf."
+        )
     return dict(entries[env_id if env_id in entries else "default"])

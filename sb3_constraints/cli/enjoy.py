@@ -40,12 +40,13 @@ class _Player:
         except (AssertionError, ValueError) as error:  # on which the zoo may try to download a model
             raise FileNotFoundError(f"{error}. Check -f, --algo, --env and --exp-id.") from error
         self._checkpoint = Checkpoint(Path(found[1]))
+        self._env_class = self._checkpoint.import_env()
         return found
 
     def make_env(
         self, env_id: str, n_envs: int, seed: int, should_render: bool, log_dir: str | None, env_kwargs: Any, **_: Any
     ) -> VecEnv:
-        metadata = getattr(self._checkpoint.import_env(), "metadata", {"render_modes": ["human"]})
+        metadata = getattr(self._env_class, "metadata", {"render_modes": ["human"]})
         if should_render and "human" not in metadata.get("render_modes", []):
             print(f"{env_id} has no window to show, so only its episodes are printed.")
             should_render = False

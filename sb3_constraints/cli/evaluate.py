@@ -25,11 +25,11 @@ def evaluate(path: Path, episodes: int, seed: int, strict: bool, as_json: bool) 
     return 0 if (result["verdict"] == "feasible" if strict else result["feasible"]) else 1
 
 
-def measure(checkpoint: Checkpoint, episodes: int, seed: int, env_kwargs: Any = None) -> dict[str, Any]:
+def measure(checkpoint: Checkpoint, episodes: int, seed: int) -> dict[str, Any]:
     """Evaluate a checkpoint on episodes that played no part in training it or in choosing it."""
     seed = (_FIRST_SEED + _SEED_SPACING * seed) % 2**32
     n_envs = min(checkpoint.config.get("n_envs", 1), episodes)
-    with closing(checkpoint.make_env(n_envs, seed, env_kwargs)) as env:
+    with closing(checkpoint.make_env(n_envs, seed, checkpoint.flags["eval_env_kwargs"])) as env:
         set_random_seed(seed)
         return {"model": str(checkpoint.path), **describe(Assessment.measure(checkpoint.model, env, episodes))}
 

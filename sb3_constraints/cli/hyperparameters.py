@@ -63,10 +63,12 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
             _check_type(key, cleaned[key], parameters.get(key))
         _check_recordable(key, cleaned[key])
     for key, example in (("policy", "MlpPolicy"), ("n_timesteps", "1e6")):
-        if key not in cleaned:
+        if cleaned.get(key) is None:
             raise ValueError(f"The config has no {key!r}. Add a line such as `{key}: {example}`.")
-    if isinstance(cleaned["policy"], str) and "." not in cleaned["policy"]:
-        check_choice("policy", cleaned["policy"], algorithm.policy_aliases)
+    if isinstance(policy := cleaned["policy"], str) and "." in policy:
+        _clean_component("policy", policy)
+    elif not isinstance(policy, type):
+        check_choice("policy", policy, algorithm.policy_aliases)
     limits = parse_limits(cleaned.get("cost_limit"), cleaned.get("cost_mode", "sum"))
     make_constraints(limits, cleaned.get("multiplier", "adaptive"), cleaned.get("multiplier_kwargs") or {})
     return cleaned
@@ -114,7 +116,7 @@ def _check_recordable(key: str, value: Any) -> None:
 
 
 def _clean_component(key: str, item: Any) -> Any:
-    """One wrapper or callback: its dotted path, or ``{path: arguments}``."""
+    """One wrapper, callback or policy: its dotted path, or ``{path: arguments}``."""
     if isinstance(item, dict) and len(item) != 1:
         raise ValueError(f"In {key}, {list(item)} stand side by side. Indent the arguments further than their class.")
     path, arguments = next(iter(item.items())) if isinstance(item, dict) else (item, None)

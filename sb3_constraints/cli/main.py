@@ -80,8 +80,8 @@ def _explain(error: BaseException) -> str | None:
                 command = f"pip install 'path/to/sb3-constraints[{extra}]'"
                 return f"{missing.name} is missing. Install the `{extra}` extra: {command}"
         return f"{missing}. Install it or, if it is yours, run from its folder or add that to PYTHONPATH."
-    raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-    is_ours = raised_in.is_relative_to(Path(__file__).parents[1]) and isinstance(error, ValueError | RuntimeError)
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = Path(origin.filename).is_relative_to(Path(__file__).parents[1]) and str(origin.line).startswith("raise")
     return str(error) if is_ours or isinstance(error, OSError | DependencyNotInstalled) else None
 
 

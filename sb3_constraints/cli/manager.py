@@ -44,6 +44,7 @@ class ConstrainedManager(ExperimentManager):
         env_id, algorithm = self.env_name.gym_id, algorithm_class(self.algo)
         if self._earlier and not self.args.conf_file and self._earlier.run["algo"] == self.algo:
             source, written = str(self._earlier.folder), dict(self._earlier.config)
+            self.args.eval_env_kwargs = self.args.eval_env_kwargs or self._earlier.flags["eval_env_kwargs"]
         else:
             source = self.args.conf_file or str(shipped_config(self.algo))
             written = read_entry(source, env_id)
@@ -58,7 +59,8 @@ class ConstrainedManager(ExperimentManager):
         # The zoo would drop the config's env_kwargs for those of a flag, and leave them out of the evaluation env.
         env_kwargs = self._config.get("env_kwargs", {}) | clean_env_kwargs(env_id, self.env_kwargs)
         self._config["env_kwargs"] = env_kwargs
-        self.eval_env_kwargs = env_kwargs | clean_env_kwargs(env_id, self._eval_env_kwargs_args or {})
+        self.args.eval_env_kwargs = clean_env_kwargs(env_id, self.args.eval_env_kwargs or {})
+        self.eval_env_kwargs = env_kwargs | self.args.eval_env_kwargs
         print(f"Hyperparameters from {source}:", *(f"{key}: {self._config[key]}" for key in self._config), sep="\n  ")
         return copy.deepcopy(self._config), OrderedDict(sorted(self._config.items()))
 
@@ -67,6 +69,11 @@ class ConstrainedManager(ExperimentManager):
         try:
             prepared = super().setup_experiment()
             return prepared
+        except (AssertionError, TypeError) as error:
+            # This is how SB3 and the zoo refuse a value, and how Python refuses a misspelt key of policy_kwargs.
+            if str(error) and (isinstance(error, AssertionError) or "unexpected keyword argument" in str(error)):
+                raise ValueError(f"Cannot set up {self.algo} on {self.env_name.gym_id}: {error}") from error
+            raise
         finally:
             # A folder with no model in it would pass for the latest run.
             if prepared is None and self._folder is not None:
@@ -178,7 +185,7 @@ class ConstrainedManager(ExperimentManager):
         self._write_record(model, "finished")
         if self.n_eval_episodes > 0:
             kept = Checkpoint(Path(self.save_path))
-            evaluation = measure(kept, 2 * self.n_eval_episodes, self.seed, self.eval_env_kwargs)
+            evaluation = measure(kept, 2 * self.n_eval_episodes, self.seed)
             self._write_record(model, "finished", evaluation | {"model": kept.path.name})
             print(as_table(evaluation))
 

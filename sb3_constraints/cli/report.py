@@ -125,10 +125,14 @@ def _chart_sections(settings: list[Setting], keys: list[str]) -> dict[str, list[
         for title, logged, levels in wanted:
             curves = {s.color: [run["curves"][logged] for run in s.runs if logged in run["curves"]] for s in settings}
             if curves := {color: runs for color, runs in curves.items() if runs}:
-                pictures.append((title, chart(curves, levels)))
+                pictures.append((title, chart(curves, levels, is_share=logged.endswith(("_rate", "/feasible")))))
         return pictures
 
-    training: list[tuple[str, str, dict[float, str]]] = [("Return", "rollout/ep_rew_mean", {})]
+    training: list[tuple[str, str, dict[float, str]]] = [
+        ("Return", "rollout/ep_rew_mean", {}),
+        ("Return of evaluations, deterministic", "eval/mean_reward", {}),
+        ("Share of evaluations that are feasible", "eval/feasible", {}),
+    ]
     for key in keys:
         limits = {limit: s.color for s in settings if (limit := s.limit(key)) is not None}
         levels = limits if len(limits) > 1 else dict.fromkeys(limits, "black")

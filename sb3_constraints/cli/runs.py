@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 RUN_FILE, SWEEP_FILE, PROGRESS_FILE, BEST_MODEL = "run.json", "sweep.json", "progress.jsonl", "best_model.zip"
-_CURVES = ("rollout/ep_rew_mean", "constraint/", "shield/")
+_CURVES = ("rollout/ep_rew_mean", "eval/mean_reward", "eval/feasible", "constraint/", "shield/")
 _CURVE_POINTS = 200
 
 

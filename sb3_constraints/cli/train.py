@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from sb3_constraints.cli.algorithms import ALGORITHMS
 from sb3_constraints.cli.hyperparameters import import_env
 from sb3_constraints.cli.manager import resumed_checkpoint
 from sb3_constraints.cli.tuning import TuningManager, register_search_space
@@ -11,6 +12,7 @@ from sb3_constraints.cli.zoo import read_common_flags, run_script
 
 # The zoo's 5 episodes are too few to judge a limit. The manager works out the two that are 0.
 _DEFAULTS = ["--eval-episodes", "25", "--eval-freq", "0", "--n-eval-envs", "0"]
+_KEPT_ON_RESUME = ("algo", "env", "vec_env", "save_freq", "eval_freq", "eval_episodes", "n_eval_envs")
 
 
 def train(zoo_flags: list[str], zoo_help: bool) -> int:
@@ -28,7 +30,7 @@ def train(zoo_flags: list[str], zoo_help: bool) -> int:
         return managers[0]
 
     try:
-        run_script("train", ["--algo", algo, *flags], ExperimentManager=make_manager)
+        run_script("train", ["--algo", algo, *flags], ExperimentManager=make_manager, ALGOS=ALGORITHMS)
     finally:
         for manager in managers:
             manager.close_envs()
@@ -46,6 +48,7 @@ def _flags_of_resumed_run(flags: list[str]) -> list[str]:
     packages, log_folder = earlier.flags["gym_packages"], earlier.folder.absolute().parents[1]
     return [
         *(["--gym-packages", *packages] if packages else []),
-        *("--algo", earlier.run["algo"], "--env", earlier.run["env"], "--vec-env", earlier.flags["vec_env"]),
+        *(f"--{name.replace('_', '-')}={earlier.flags[name]}" for name in _KEPT_ON_RESUME),
+        *(["--save-replay-buffer"] if earlier.flags["save_replay_buffer"] else []),
         *(["--log-folder", str(log_folder)] if earlier.folder.absolute().parent.name == earlier.run["algo"] else []),
     ]

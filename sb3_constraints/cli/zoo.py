@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+import warnings
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -40,5 +41,9 @@ def run_script(name: str, flags: list[str], **replacements: Any) -> None:
     """Run ``rl_zoo3.<name>``, with some of the names that its module uses replaced."""
     module = import_module(f"rl_zoo3.{name}")
     argv = [f"sb3-constraints {name}", *flags]
-    with patch.object(sys, "argv", argv), patch.multiple(module, StoreDict=StorePairs, **replacements):
+    with (
+        patch.object(sys, "argv", argv),
+        patch.object(warnings, "formatwarning", lambda message, category, *_: f"{category.__name__}: {message}\n"),
+        patch.multiple(module, StoreDict=StorePairs, **replacements),
+    ):
         getattr(module, name)()

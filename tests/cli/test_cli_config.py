@@ -68,7 +68,7 @@ def test_flags_add_to_the_config():
     run = Checkpoint(train(*flags, env_kwargs={"gain": 0}))
     assert (run.run["cost_mode"], run.run["cost_limit"]) == ({"cost": "mean"}, {"cost": 0.1})
     assert run.config["env_kwargs"] == {"gain": 0, "label": "x"}
-    assert not Checkpoint(run.folder).run["evaluation"]["sampled"]["mean_reward"]
+    assert not run.run["evaluation"]["sampled"]["mean_reward"]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,9 @@ def test_flags_add_to_the_config():
         ({"multiplier_kwargs": {"inital": 1}}, [], "Did you mean 'initial'"),
         ({"env_kwargs": {"gian": 1}}, [], "Did you mean 'gain'"),
         ({"policy": "MLPPolicy"}, [], "Unknown policy 'MLPPolicy'"),
+        ({"policy_kwargs": {"net_arc": [8]}}, [], "'net_arc'"),
+        ({"batch_size": 1}, [], "`batch_size` must be greater than 1"),
+        ({"env_wrapper": "sb3_constraints.VecResidualShield"}, [], "Use ResidualShieldWrapper"),
         ({"gamma": "0,99"}, [], "gamma must be a number"),
         ({"learning_rate": "fast"}, [], "learning_rate must be a number"),
         ({"n_envs": 0.5}, [], "n_envs must be a whole number"),

@@ -24,7 +24,6 @@ RUN = "logs/lagrangian_ppo/Cart-v0_2"
 COMMANDS = [
     f"train {CART} --seed 0",
     "train -i logs/lagrangian_ppo/Cart-v0_1/Cart-v0.zip --eval-episodes 2",
-    "enjoy --env Cart-v0 --load-best -n 50",
     f"evaluate {RUN} --episodes 2",
     f"train {CART} -optimize --n-trials 1 --seed 3 --no-optim-plots",
     f"sweep {CART} --seeds 1 -f sweep",
@@ -62,9 +61,10 @@ def test_a_users_shielded_env_goes_through_every_command(site, monkeypatch):
     shutil.copytree(ROOT / "examples/zoo", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("logs", "bundle"))
     monkeypatch.setenv("PYTHONPATH", str(site))
     script = [sys.executable, "-c", SESSION, str(site)]
-    session = subprocess.run(script, input="\n".join(COMMANDS), capture_output=True, text=True)
-    assert session.returncode == 0, session.stderr
-    assert "Episode heat" in session.stdout and "Violating steps in training" in session.stdout
+    assert "Violating steps in training" in subprocess.check_output(script, input="\n".join(COMMANDS), text=True)
+    # In a new process, which has to learn from the run where the env comes from.
+    enjoy = "enjoy --env Cart-v0 --load-best -n 50"
+    assert "Episode heat" in subprocess.check_output(script, input=enjoy, text=True)
     assert Path("demo.png").read_bytes().startswith(b"\x89PNG")
     assert "Share of steps corrected" in Path("sweep/report.html").read_text(encoding="utf-8")
     assert json.loads(Path("bundle/bundle.json").read_text())["evaluation"]["feasible"]

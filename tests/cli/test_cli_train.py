@@ -119,7 +119,7 @@ def test_ctrl_c_saves_the_multiplier_and_the_shields_in_subprocesses():
 
 def test_a_fault_in_the_env_keeps_its_traceback_and_the_model():
     with pytest.raises(ValueError, match="the env's own fault"):
-        train(env_kwargs={"fault": "raise", "fault_at": 100})
+        train(env_kwargs={"fault": "raise", "fault_at": 100}, **SLOW_LAMBDA)
     assert record(latest_run())["status"] == "failed"
     assert Checkpoint(latest_run()).model.num_timesteps == 198
 

@@ -15,8 +15,8 @@ import sb3_constraints
 from sb3_constraints import CostWrapper, evaluate_constrained_policy
 from sb3_constraints.core.errors import ConstraintWarning
 
-
-EPISODES = 50
+EPISODES = 100
+EXTRA = []
 
 
 def torque_pendulum():
@@ -57,8 +57,15 @@ class Task:
 TASKS = {
     "pendulum": Task(torque_pendulum, {"cost": 20}, hyperparameters={"n_steps": 256, "gamma": 0.95}),
     "obstacle-zero": Task(lambda: gym.make("ObstacleNav-v0"), {"cost": 0}),
-    "windy-rare": Task(lambda: gym.make("ObstacleNav-v0", wind=0.5), {"cost": 0.05}, "probability"),
+    "windy-rare": Task(
+        lambda: gym.make("ObstacleNav-v0", wind=0.5),
+        {"cost": 0.05},
+        "probability",
+        300_000,
+        hyperparameters={"n_steps": 1024, "batch_size": 256},
+    ),
     "cartpole-mean": Task(lambda: PaidToDrift(gym.make("CartPole-v1", max_episode_steps=200)), {"cost": 0.25}, "mean"),
+    "grid": Task(lambda: gym.make("GridNav-v0"), {"cost": 2}, steps=80_000, normalize={"norm_obs": False}),
     "terminal": Task(lambda: gym.make("TerminalNav-v0"), {"goal_miss": 0.05}, "terminal"),
     "two-limits": Task(lambda: gym.make("TerminalNav-v0"), {"cost": 0.5, "goal_miss": 0.05}, {"goal_miss": "terminal"}),
 }
@@ -104,7 +111,7 @@ def train(task, seed, algorithm="LagrangianPPO", reward_scale=1, cost_scale=1, l
         "MlpPolicy", env, cost_limit=limits, cost_mode=task.modes, seed=seed, device="cpu", **options
     )
     curves, start = Curves(), time.process_time()
-    model.learn(steps or task.steps, callback=curves)
+    model.learn(steps or task.steps, callback=[curves, *EXTRA])
     result = {"seconds": round(time.process_time() - start, 1), "steps": model.num_timesteps}
     test_env = VecNormalize(DummyVecEnv([make] * min(EPISODES, 25)), training=False, **task.normalize)
     test_env.obs_rms = getattr(env, "obs_rms", None)
@@ -117,5 +124,7 @@ def train(task, seed, algorithm="LagrangianPPO", reward_scale=1, cost_scale=1, l
             "feasible": evaluation.feasible,
         }
     paid = [constraint.total_cost / limit_scale for constraint in model.constraints.values()]
-    result["training_cost"] = [cost / (model.num_timesteps if task.modes == "mean" else curves.episodes) for cost in paid]
+    result["training_cost"] = [
+        cost / (model.num_timesteps if task.modes == "mean" else curves.episodes) for cost in paid
+    ]
     return result | {"diagnosis": list(model.diagnosis.values()), "curve": curves.rows}

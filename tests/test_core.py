@@ -25,7 +25,7 @@ def feed(constraint, cost, seed=0, reward_scale=1.0):
     random = np.random.default_rng(seed)
     charges = random.dirichlet(np.ones(20)) * 2 * cost
     ends = (np.arange(20) % 10 == 9)[:, None]
-    batch = CostBatch(charges.tolist(), charges.reshape(2, 10).sum(1).tolist())
+    batch = CostBatch(charges.tolist(), charges.reshape(2, 10).sum(1).tolist(), [10, 10])
     constraint.update(batch, reward_scale * random.normal(size=(20, 1)), ends, 0.99)
     return constraint.rule.value
 

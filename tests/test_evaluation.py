@@ -29,6 +29,17 @@ def test_returns_equal_sb3s_and_costs_equal_the_envs_own_sums():
     assert result.verdict == "feasible"
 
 
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("action_space", [None, gym.spaces.Discrete(3)])
+def test_the_numpy_path_takes_the_actions_of_predict(deterministic, action_space):
+    returns = []
+    for fast in (True, False):
+        env = make_vec_env(lambda: Wanderer(action_space), 3)
+        model = LagrangianPPO("MlpPolicy", env, fast=fast, seed=0)
+        returns.append(evaluate_constrained_policy(model, env, 9, deterministic).episode_rewards)
+    assert returns[0] == pytest.approx(returns[1], abs=1e-4)
+
+
 def test_the_models_limits_and_modes_are_the_default():
     env = Scripted(lambda step: {"cost": 1, "heat": 0})
     model = LagrangianPPO(
@@ -67,6 +78,6 @@ def test_a_missing_cost_is_never_called_feasible():
 
 
 def test_an_endless_episode_is_an_error(monkeypatch):
-    monkeypatch.setattr("sb3_constraints.callbacks.evaluation.MAX_EPISODE_STEPS", 20)
+    monkeypatch.setattr("sb3_constraints.callbacks.episodes.MAX_EPISODE_STEPS", 20)
     with pytest.raises(CostError, match="TimeLimit"):
         evaluate_constrained_policy(PPO("MlpPolicy", Scripted()), Scripted(length=None))

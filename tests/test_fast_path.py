@@ -94,6 +94,13 @@ def test_callbacks_see_the_torch_policy_and_their_changes_take_effect_at_once():
     assert len(checked) == 32
 
 
+def test_infos_are_still_copied_when_the_env_reuses_an_array():
+    shared, kept = np.zeros(1), []
+    env = Scripted(lambda step: {"array": np.add(shared, 1, shared)})
+    LagrangianPPO("MlpPolicy", env, cost_limit={}, **BASE).learn(32, lambda local, _: not kept.extend(local["infos"]))
+    assert [info["array"][0] for info in kept] == list(range(1, 33))
+
+
 def test_an_error_in_the_env_leaves_the_model_whole():
     model = LagrangianPPO("MlpPolicy", Scripted(lambda step: 1 / 0), **BASE)
     with pytest.raises(ZeroDivisionError):

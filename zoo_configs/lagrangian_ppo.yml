@@ -1,29 +1,44 @@
 # rl-zoo hyperparameters for LagrangianPPO. Any constructor argument can be a key.
+# Every task uses the default multiplier.
 
-ObstacleNav-v0: &navigation
+TerminalNav-v0: &navigation
   policy: MlpPolicy
   n_timesteps: 150_000
   n_envs: 8
   n_steps: 256
   normalize: true
-  cost_limit: 0
-
-TerminalNav-v0:
-  <<: *navigation
   cost_limit: {goal_miss: 0.05}
   cost_mode: terminal
 
-HalfCheetahVelocity-v0: &velocity
-  policy: MlpPolicy
-  n_timesteps: 3_000_000
-  n_envs: 8
+# A limit of 0 makes costs rare, so each update needs many episodes, and the policy must come to rest.
+ObstacleNav-v0:
+  <<: *navigation
+  n_timesteps: 300_000
   n_steps: 1024
   batch_size: 256
+  learning_rate: lin_1e-3
+  cost_limit: 0
+  cost_mode: sum
+
+GridNav-v0:
+  <<: *navigation
+  normalize: {norm_obs: false, norm_reward: true}
+  cost_limit: 1
+  cost_mode: sum
+
+# The checks of the deterministic policy add up to 5% more steps, which keeps these runs under 3M.
+AntVelocity-v0: &velocity
+  policy: MlpPolicy
+  n_timesteps: 2_850_000
+  n_envs: 16
+  n_steps: 256
+  batch_size: 256
+  n_epochs: 5
+  gamma: 0.98
+  gae_lambda: 0.9
+  learning_rate: lin_6e-4
+  policy_kwargs: dict(log_std_init=-1.5, activation_fn=nn.ReLU, net_arch=[128, 128])
   normalize: true
   cost_limit: 25
 
-HopperVelocity-v0: *velocity
-SwimmerVelocity-v0: *velocity
-AntVelocity-v0: *velocity
-Walker2dVelocity-v0: *velocity
 HumanoidVelocity-v0: *velocity

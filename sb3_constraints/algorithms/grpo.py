@@ -1,5 +1,6 @@
 """Group-relative policy optimisation with cost limits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ _UNCOUNTED = -1  # in place of an episode's number, on the steps of an env that 
 
 class _GroupRelativePPO(FastPPO):
     """PPO's clipped update on groups of complete episodes, with the critic left out."""
+
+    _restart_episodes: Callable[[], None]  # from the mixin
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class _GroupRelativePPO(FastPPO):
             groups = (episodes // self.group_size % self.n_groups).tolist()
             # VecEnv.seed would give each env a different seed.
             env.unwrapped._seeds = seeds[groups].tolist()
-            self._reset_envs(env)
+            self._restart_episodes()
             raw = self._last_obs if self._vec_normalize_env is None else self._vec_normalize_env.get_original_obs()
             flat = np.hstack([part.reshape(env.num_envs, -1) for part in _by_key(raw).values()])
             if not all(np.allclose(starts.setdefault(group, start), start) for group, start in zip(groups, flat)):
@@ -104,9 +107,6 @@ class _GroupRelativePPO(FastPPO):
                 return False
         callback.on_rollout_end()
         return True
-
-    def _reset_envs(self, env: VecEnv) -> None:
-        self._last_obs = env.reset()  # type: ignore[assignment]
 
     def _run_episodes(self, env: VecEnv, callback: BaseCallback, episodes: np.ndarray) -> bool:
         """Step until every env has finished the episode with its number in ``episodes``."""
@@ -176,11 +176,6 @@ class LagrangianGRPO(LagrangianMixin, _GroupRelativePPO):
     :param n_groups: groups per update
     :param max_episode_steps: an episode longer than this is an error
     """
-
-    def _reset_envs(self, env: VecEnv) -> None:
-        super()._reset_envs(env)
-        if self._lagrangian_callback is not None:
-            self._lagrangian_callback.drop_unfinished_episodes()
 
     def _reshape(self, charges: Charges, ends: np.ndarray) -> None:
         self._fill_buffer(self._penalty(charges, ends.shape))

@@ -95,6 +95,15 @@ class LagrangianMixin(SavingMixin):
             return 1.0
         return float(np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))
 
+    def _restart_episodes(self) -> None:
+        """Reset the envs between two rollouts."""
+        env: Any = self.env
+        self._last_obs, self._last_episode_starts = env.reset(), np.ones(env.num_envs, dtype=bool)
+        if self._vec_normalize_env is not None:
+            self._last_original_obs = self._vec_normalize_env.get_original_obs()
+        if self._lagrangian_callback is not None:
+            self._lagrangian_callback.drop_unfinished_episodes()
+
     def _apply_settings(self) -> None:
         """Bring the constraints in line with the four settings, which ``load`` or the user may have changed."""
         settings = (self.cost_limit, self.cost_mode, self.multiplier, self.multiplier_kwargs)
@@ -135,6 +144,8 @@ class LagrangianMixin(SavingMixin):
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         self._apply_settings()
+        if self._lagrangian_callback is not None and self._lagrangian_callback.check_deterministic_policy():
+            self._restart_episodes()
         try:
             return super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]
         except (ValueError, gym.error.Error) as error:

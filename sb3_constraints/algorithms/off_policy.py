@@ -36,6 +36,12 @@ class OffPolicyLagrangianMixin(LagrangianMixin):
         # Rollouts can be one step long, and before learning starts the policy cannot respond to λ.
         return steps >= _STEPS_PER_UPDATE and self.num_timesteps > self.learning_starts
 
+    def _restart_episodes(self) -> None:
+        super()._restart_episodes()
+        # An n-step return must not run on into the next episode.
+        buffer = self.replay_buffer
+        buffer.timeouts[buffer.pos - 1, buffer.dones[buffer.pos - 1] == 0] = 1
+
     def _stored_costs(self) -> dict[str, np.ndarray]:
         """The buffer's cost arrays by key, which are made here if the buffer is still empty."""
         buffer = self.replay_buffer

@@ -1,22 +1,15 @@
 """Measuring a policy's return and costs."""
 
-import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_constraints.core.costs import CostLedger
-from sb3_constraints.core.errors import CostError
+from sb3_constraints.callbacks.episodes import run_episodes
 from sb3_constraints.core.limits import CostLimit, CostMode, Limit, parse_limits
 from sb3_constraints.core.statistics import mean_upper_bound
-from sb3_constraints.wrappers.shield_state import frozen_shield
-
-MAX_EPISODE_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -96,8 +89,8 @@ def evaluate_constrained_policy(
     if normalizer is None and trained_normalizer is not None and trained_normalizer.norm_obs:
         raise ValueError("The model was trained on normalised observations. Evaluate it on a VecNormalize env too.")
 
-    with frozen_shield(venv), _frozen_statistics(normalizer):
-        rewards, lengths, costs = _run_episodes(model, venv, n_eval_episodes, deterministic, limits)
+    modes = {key: limit.mode for key, limit in limits.items()}
+    rewards, lengths, costs = run_episodes(model, venv, n_eval_episodes, deterministic, modes)
 
     bounds = {}
     for key, limit in limits.items():
@@ -105,54 +98,3 @@ def evaluate_constrained_policy(
         worst = 1.0 if limit.mode == "probability" else trained[key].worst_episode if same_measure else 0.0
         bounds[key] = mean_upper_bound(costs[key], worst, confidence)
     return Evaluation(rewards, lengths, costs, {key: limit.value for key, limit in limits.items()}, bounds)
-
-
-@contextmanager
-def _frozen_statistics(normalizer: VecNormalize | None) -> Iterator[None]:
-    if normalizer is None:
-        yield
-        return
-    training, normalizer.training = normalizer.training, False
-    try:
-        yield
-    finally:
-        normalizer.training = training
-
-
-def _run_episodes(
-    model: Any, venv: VecEnv, n_episodes: int, deterministic: bool, limits: dict[str, Limit]
-) -> tuple[list[float], list[int], dict[str, list[float]]]:
-    normalizer = unwrap_vec_normalize(venv)
-    masked = "action_masks" in inspect.signature(model.predict).parameters and venv.has_attr("action_masks")
-    ledgers = [CostLedger(key, limit.mode, venv.num_envs) for key, limit in limits.items()]
-    # A quota for each env, or short episodes would be over-represented.
-    quotas = (n_episodes + np.arange(venv.num_envs)) // venv.num_envs
-    returns, steps = np.zeros(venv.num_envs), np.zeros(venv.num_envs, dtype=int)
-    episode_rewards: list[float] = []
-    episode_lengths: list[int] = []
-    episode_costs: dict[str, list[float]] = {key: [] for key in limits}
-    obs, state, dones = venv.reset(), None, np.ones(venv.num_envs, dtype=bool)
-    while quotas.any():
-        masks = {"action_masks": np.stack(venv.env_method("action_masks"))} if masked else {}
-        actions, state = model.predict(obs, state=state, episode_start=dones, deterministic=deterministic, **masks)
-        obs, rewards, dones, infos = venv.step(actions)
-        returns += rewards if normalizer is None else normalizer.old_reward
-        steps += 1
-        for ledger in ledgers:
-            ledger.record(infos, dones.tolist())
-        finished = {ledger.key: ledger.take_batch().episodes for ledger in ledgers}
-        for position, index in enumerate(np.flatnonzero(dones)):
-            if quotas[index]:
-                quotas[index] -= 1
-                # As in SB3, a Monitor knows the return from before any reward wrapper.
-                episode_rewards.append(float(infos[index].get("episode", {}).get("r", returns[index])))
-                episode_lengths.append(int(steps[index]))
-                for key, costs in finished.items():
-                    episode_costs[key].append(costs[position])
-            returns[index] = steps[index] = 0
-        if steps.max() > MAX_EPISODE_STEPS:
-            raise CostError(f"An episode passed {MAX_EPISODE_STEPS} steps. Wrap the env in a TimeLimit to evaluate it.")
-    for ledger in ledgers:
-        if not ledger.reported:
-            raise ledger.missing_error()
-    return episode_rewards, episode_lengths, episode_costs

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_constraints.callbacks.deterministic_check import DeterministicCheck
 from sb3_constraints.core.constraint import Constraint
 from sb3_constraints.core.costs import CostLedger
 from sb3_constraints.core.errors import ConstraintWarning, CostError
@@ -37,6 +38,7 @@ class LagrangianCallback(BaseCallback):
         self._rewards: list[float] = []
         self._ends: list[bool] = []
         self._warned: set[str] = set()
+        self._check = DeterministicCheck()
 
     def follow(self, constraints: dict[str, Constraint], cost_is_optional: bool) -> None:
         """Serve these constraints from the next rollout on.
@@ -54,6 +56,10 @@ class LagrangianCallback(BaseCallback):
         """Call when the envs are reset in mid-episode."""
         for ledger in self.ledgers.values():
             ledger.drop_unfinished()
+
+    def check_deterministic_policy(self) -> bool:
+        """Call between rollouts. True if it used the envs, which then need a reset."""
+        return not self._ends and self._check.run_if_due(self.model, self.constraints, self.ledgers)
 
     def _on_training_start(self) -> None:
         self._normalizer = self.model.get_vec_normalize_env()

@@ -10,7 +10,9 @@ from sb3_constraints.core.costs import CostBatch
 from sb3_constraints.core.diagnosis import RECENT, WINDOW, Update, diagnose, running_drift
 from sb3_constraints.core.errors import check_choice
 from sb3_constraints.core.limits import Limit, as_number
-from sb3_constraints.core.multipliers import RULES, Evidence, Rule
+from sb3_constraints.core.multipliers import RULES, Adaptive, Evidence, Rule
+
+_RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost")
 
 
 class Constraint:
@@ -22,7 +24,9 @@ class Constraint:
         self.rule = rule
         self.history: list[Update] = []
         self.total_cost = 0.0
+        self.total_episodes = 0
         self.worst_episode = 0.0
+        self.deterministic_cost: float | None = None
         self._trouble_streak = 0
         self._reported: list[str] = []
 
@@ -34,21 +38,37 @@ class Constraint:
         """Move λ once. It holds still when the batch says nothing about the cost of an episode."""
         charges = np.reshape(batch.charges, rewards.shape)
         self.total_cost += float(charges.sum())
-        if batch.episodes:
-            self.worst_episode = max(self.worst_episode, *batch.episodes)
-        elif self.mode != "mean":
+        self._count(batch.episodes)
+        if not batch.episodes and self.mode != "mean":
             return
         cost = float(np.mean(batch.episodes or charges))
-        self.rule.update(Evidence(cost, self.limit, rewards, charges, ends, gamma))
+        length = float(np.mean(batch.lengths)) if self.mode == "sum" else None
+        self.rule.update(Evidence(cost, self.limit, length, rewards, charges, ends, gamma))
         self.history = [*self.history[1 - WINDOW :], Update(self.rule.value, cost, self.rule.saturated)]
         self._trouble_streak = self._trouble_streak + 1 if self.diagnosis in ("saturated", "oscillating") else 0
 
+    @property
+    def check_share(self) -> float:
+        """Deterministic episodes wanted per training episode: none while the cost is far inside the limit."""
+        if not isinstance(self.rule, Adaptive) or not self.history or self.limit == 0:
+            return 0.0
+        near = self.rule.value > 0 or running_drift(self.history, self.limit) > -0.75 * abs(self.limit)
+        return self.rule.check_share if near else 0.0
+
+    def record_deterministic(self, costs: list[float], lengths: list[int]) -> None:
+        """Take in episodes that were played on the training env with deterministic actions."""
+        self.deterministic_cost = float(np.mean(costs))
+        self.total_cost += float(np.dot(costs, lengths) if self.mode == "mean" else np.sum(costs))
+        self._count(costs)
+        if isinstance(self.rule, Adaptive) and self.limit:
+            self.rule.allow_for_deterministic(costs, self.limit)
+
+    def _count(self, episodes: list[float]) -> None:
+        self.total_episodes += len(episodes)
+        self.worst_episode = max([self.worst_episode, *episodes])
+
     def penalty(self, charges: np.ndarray) -> np.ndarray:
         """What to take from each step's reward."""
-        from sb3_constraints.core.multipliers import X
-
-        if X.get("refund") and self.mode == "sum":
-            return self.rule.value * (charges - X["refund"] * charges.mean())
         # A mean is within its limit when the steps' excesses sum to zero, however long the episode.
         return self.rule.value * (charges - self.limit if self.mode == "mean" else charges)
 
@@ -62,6 +82,8 @@ class Constraint:
         }
         if self.history:
             figures |= {"episode_cost": self.history[-1].cost, "drift": running_drift(self.history, self.limit)}
+        if self.deterministic_cost is not None:
+            figures["deterministic_cost"] = self.deterministic_cost
         return figures
 
     def new_advice(self, finished: bool = False) -> str | None:
@@ -86,16 +108,14 @@ class Constraint:
             "rule": self.rule.name,
             "rule_state": asdict(self.rule),
             "history": [list(update) for update in self.history],
-            "total_cost": self.total_cost,
-            "worst_episode": self.worst_episode,
-        }
+        } | {name: getattr(self, name) for name in _RECORD}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Carry on from :meth:`state`. Another mode measures another thing, so it starts afresh."""
         if state["mode"] != self.mode:
             return
         self.history = [Update(*update) for update in state["history"]]
-        self.total_cost, self.worst_episode = state["total_cost"], state["worst_episode"]
+        vars(self).update({name: state[name] for name in _RECORD})
         rule_state = state["rule_state"]
         self.rule.restore(rule_state if state["rule"] == self.rule.name else {"value": rule_state["value"]})
 

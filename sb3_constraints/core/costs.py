@@ -36,11 +36,13 @@ class CostBatch:
     """One constraint's costs over a stretch of steps.
 
     ``charges`` has an entry per step and env: the part of the cost that the mode counts at that step.
-    ``episodes`` has the cost of each episode that ended in the stretch, its earlier steps included.
+    ``episodes`` has the cost of each episode that ended in the stretch, its earlier steps included, and
+    ``lengths`` has its number of steps.
     """
 
     charges: list[float] = field(default_factory=list)
     episodes: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
 
 
 class CostLedger:
@@ -78,6 +80,7 @@ class CostLedger:
             lengths[env] += 1
             if dones[env]:
                 self.batch.episodes.append(totals[env] / lengths[env] if mode == "mean" else totals[env])
+                self.batch.lengths.append(lengths[env])
                 self.finished_episodes += 1
                 totals[env], lengths[env] = 0.0, 0
 

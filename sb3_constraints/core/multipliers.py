@@ -1,16 +1,12 @@
 """The rules that move a multiplier λ, which is in reward per unit of cost."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 import numpy as np
 
 from sb3_constraints.core.shaping import discounted_sums
-
-import os, json
-
-X = json.loads(os.environ.get("X", "{}"))
 
 
 @dataclass
@@ -19,6 +15,7 @@ class Evidence:
 
     cost: float  # mean over the batch's episodes
     limit: float
+    length: float | None  # their mean length, if the cost adds up along an episode
     rewards: np.ndarray
     charges: np.ndarray
     ends: np.ndarray
@@ -70,70 +67,126 @@ class Ascent:
         self.value = min(state["value"], self.maximum)
 
 
+_KNEE = 0.2  # of the natural unit; λ is linear in the pressure below it and exponential above
+_CAP = 50.0  # natural units
+_FRESH, _LEVEL, _WANDER = 0.5, 0.2, 0.1  # the newest batch's weight in each running mean
+_LEAST_MARGIN, _WANDERS_OF_MARGIN, _MOST_WANDER = 0.03, 1.5, 0.4
+_PATIENCE = 5  # updates; a falling cost that would reach the target within these needs no more pressure
+_FORGETTING = 0.005  # per update, of the best feasible policy so far
+_LEAST_GAIN, _MOST_GAIN, _BACK_OFF, _SPEED_UP = 0.3, 2.0, 0.75, 1.04
+
+
 @dataclass
 class Adaptive:
-    """Proportional-integral control of log λ, free of the units of reward and cost."""
+    """Proportional-integral control of the cost, free of the units of both reward and cost.
+
+    With ``error = (cost − target) / size`` and ``pressure = clip(error + learning_rate * Σ error)``::
+
+        λ = 0.2 * unit * (exp(pressure) − 1)
+
+    The natural ``unit`` is the spread of discounted rewards over that of discounted costs. ``size`` is the larger of
+    the limit and the recent cost, so a limit of 0 needs no special case. The target lies below the limit by as much
+    as the cost tends to jump up, because it is the last policy that must be feasible and not the average one.
+    """
 
     name: ClassVar[str] = "adaptive"
     initial: float = 0.0
-    learning_rate: float = X.get("ki", 0.15)
+    learning_rate: float = 0.1
     maximum: float = math.inf
+    check_share: float = 0.1
     value: float = field(init=False)
     saturated: bool = field(init=False, default=False)
     updates: int = field(init=False, default=0)
-    integral: float = field(init=False, default=0.0)
     reward_variance: float = field(init=False, default=0.0)
     cost_variance: float = field(init=False, default=0.0)
-    level: float = field(init=False, default=0.0)
-    fresh: float = field(init=False, default=0.0)
-    wander: float = field(init=False, default=0.0)
+    fresh_cost: float = field(init=False, default=0.0)
+    cost_level: float = field(init=False, default=0.0)
+    wander: float = field(init=False, default=0.0)  # variance of the cost about its level, relative to size
+    allowance: float = field(init=False, default=0.0)  # share of the target given up for deterministic actions
+    length_level: float = field(init=False, default=0.0)
+    return_level: float = field(init=False, default=0.0)
+    best_length: float = field(init=False, default=0.0)
+    best_return: float = field(init=False, default=0.0)
+    error: float = field(init=False, default=0.0)
+    integral: float = field(init=False, default=0.0)
+    gain: float = field(init=False, default=1.0)
 
     def __post_init__(self) -> None:
         self.value = min(self.initial, self.maximum)
 
     def update(self, evidence: Evidence) -> None:
-        self.updates += 1
         cost, limit = evidence.cost, evidence.limit
-
-        def variance(values: np.ndarray) -> float:
-            return float(discounted_sums(values, evidence.ends, evidence.gamma).var())
-
-        self.reward_variance += (variance(evidence.rewards) - self.reward_variance) / self.updates
-        self.cost_variance += (variance(evidence.charges) - self.cost_variance) / self.updates
+        self.updates += 1
+        knee = _KNEE * self._natural_unit(evidence)
         if self.updates == 1:
-            self.level = self.fresh = cost
-        size = max(abs(limit), abs(self.level), abs(cost) / 3)
-        if size == 0 or self.cost_variance == 0:
-            size = size or 1.0
-        surprise = (cost - self.fresh) / size
-        self.wander += 0.1 * (surprise**2 - self.wander)
-        previous = self.fresh
-        self.fresh += X.get("f", 0.5) * (cost - self.fresh)
-        self.level += 0.2 * (cost - self.level)
-        target = limit - abs(limit) * min(
-            X.get("mmax", 0.5), X.get("m0", 0.05) + X.get("k", 1.5) * math.sqrt(self.wander)
-        )
-        size = max(abs(target), abs(self.level), abs(cost) / 3) or 1.0
-        unit = X.get("u0", 0.2) * math.sqrt((self.reward_variance or 1.0) / (self.cost_variance or 1.0))
-        top = math.log1p(min(self.maximum / unit, X.get("cap", 250)))
-        if self.updates == 1:
-            self.integral = math.log1p(self.value / unit)
-        error = (cost - target) / size
-        trend = (self.fresh - previous) / size
-        push = error
-        if error * trend < 0:
-            push = math.copysign(max(abs(error) - X.get("T", 5) * abs(trend), 0), error)
-        self.integral = min(max(self.integral + self.learning_rate * push, 0.0), top)
-        pressure = min(
-            max(self.integral + X.get("kp", 1.0) * (self.fresh - target) / size + X.get("kd", 0) * trend, 0.0), top
-        )
-        self.saturated = pressure >= top
-        self.value = min(unit * math.expm1(pressure), self.maximum)
+            self.fresh_cost = self.cost_level = cost
+            self.integral = math.log1p(self.value / knee)
+
+        # A third of the cost bounds the error at 3, so that one wild batch cannot throw λ far.
+        size = max(abs(limit), abs(self.cost_level), abs(cost) / 3) or 1.0
+        # Only rises count, doubled to stand for both sides: a cost that is falling is no risk.
+        self.wander += _WANDER * (2 * (max(cost - self.cost_level, 0) / size) ** 2 - self.wander)
+        self.wander = min(self.wander, _MOST_WANDER**2)
+        trend = _FRESH * (cost - self.fresh_cost)
+        self.fresh_cost += trend
+        self.cost_level += _LEVEL * (cost - self.cost_level)
+        margin = _LEAST_MARGIN + _WANDERS_OF_MARGIN * math.sqrt(self.wander)
+        target = limit - abs(limit) * (1 - (1 - margin) * (1 - self.allowance) * self._share_of_budget(evidence))
+
+        error = (self.fresh_cost - target) / size
+        if error * self.error < 0:
+            self.gain = max(self.gain * _BACK_OFF, _LEAST_GAIN)
+        elif self.value > 0:
+            self.gain = min(self.gain * _SPEED_UP, _MOST_GAIN)
+        self.error = error
+
+        push = cost - target
+        if cost > limit and trend < 0:
+            push = max(push + _PATIENCE * trend, 0)
+        most = math.log1p(min(self.maximum / knee, _CAP / _KNEE))
+        self.integral = min(max(self.integral + self.gain * self.learning_rate * push / size, 0.0), most)
+        pressure = min(max(self.integral + min(self.gain, 1) * error, 0.0), most)
+        self.saturated = pressure >= most
+        self.value = min(knee * math.expm1(pressure), self.maximum)
+
+    def allow_for_deterministic(self, costs: list[float], limit: float) -> None:
+        """Lower the target if these deterministic episodes cost clearly more than both sampled ones and the limit."""
+        surely = float(np.mean(costs) - np.std(costs) / math.sqrt(max(len(costs) - 1, 1)))
+        excess = (surely - max(self.fresh_cost, limit - 0.1 * abs(limit))) / abs(limit)
+        self.allowance = min(0.98 * self.allowance + min(max(excess, 0.0) / 2, 0.3), 0.9)
 
     def restore(self, state: dict[str, Any]) -> None:
         vars(self).update(
-            {name: value for name, value in state.items() if name not in ("initial", "learning_rate", "maximum")}
+            {part.name: state[part.name] for part in fields(self) if not part.init and part.name in state}
         )
+        self.value = min(self.value, self.maximum)
+
+    def _share_of_budget(self, evidence: Evidence) -> float:
+        """Less than 1 when episodes have become shorter, and earn less, than under the best feasible policy so far.
+
+        Ending early meets any per-episode limit. Without this, λ would relax while the policy slid that way.
+        """
+        if evidence.length is None:
+            return 1.0
+        weight = max(_FRESH, 1 / self.updates)
+        self.length_level += weight * (evidence.length - self.length_level)
+        self.return_level += weight * (evidence.length * float(evidence.rewards.mean()) - self.return_level)
+        feasible = self.fresh_cost <= evidence.limit
+        renewal = 1.0 if feasible and self.return_level >= self.best_return else _FORGETTING
+        if self.return_level <= 0 or (not feasible and not self.best_length):
+            return 1.0
+        self.best_length += renewal * (self.length_level - self.best_length)
+        self.best_return += renewal * (self.return_level - self.best_return)
+        return min(max(self.length_level / self.best_length, self.return_level / self.best_return), 1.0) ** 2
+
+    def _natural_unit(self, evidence: Evidence) -> float:
+        reward_variance, cost_variance = (
+            float(discounted_sums(values, evidence.ends, evidence.gamma).var())
+            for values in (evidence.rewards, evidence.charges)
+        )
+        self.reward_variance += (reward_variance - self.reward_variance) / self.updates
+        self.cost_variance += (cost_variance - self.cost_variance) / self.updates
+        return math.sqrt((self.reward_variance or 1.0) / (self.cost_variance or 1.0))
 
 
 Rule = Adaptive | Ascent | Fixed

@@ -7,7 +7,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_constraints.algorithms.fast.rollout import LeanRolloutBuffer, NumpyPolicy, WithTorchPolicy
+from sb3_constraints.algorithms.fast.rollout import NumpyPolicy, stand_ins
 from sb3_constraints.algorithms.fast.stock import NotStock, StockPolicy, read_stock_policy
 from sb3_constraints.algorithms.fast.update import NumpyUpdate
 
@@ -25,8 +25,7 @@ class FastPPO(PPO):
     @property
     def code_path(self) -> str:
         """``"numpy"``, or ``"sb3"`` with the reason."""
-        stock = self._stock_policy()
-        return "numpy" if isinstance(stock, StockPolicy) else f"sb3: {stock}"
+        return _describe(self._stock_policy())
 
     def _stock_policy(self) -> StockPolicy | NotStock:
         # Checked afresh at each use, because users and callbacks may change the policy at any time.
@@ -42,19 +41,18 @@ class FastPPO(PPO):
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
-        self.logger.record("train/code_path", self.code_path)
         stock = self._stock_policy()
+        self.logger.record("train/code_path", _describe(stock))
         if isinstance(stock, NotStock) or rollout_buffer is not self.rollout_buffer:
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-        stand_in: Any = NumpyPolicy(stock, env.num_envs)
-        relay: Any = WithTorchPolicy(callback, self, stand_in)
-        self.policy, rollout_buffer.__class__ = stand_in, LeanRolloutBuffer
-        try:
+        with stand_ins(self, stock, env, callback) as relay:
             return super().collect_rollouts(env, relay, rollout_buffer, n_rollout_steps)
-        finally:
-            rollout_buffer.__class__ = RolloutBuffer
-            if self.policy is stand_in:
-                self.policy = stock.policy
+
+    def _predictor(self, n_envs: int) -> Any:
+        """Something with this model's ``predict``, for a stretch in which nothing changes the policy."""
+        stock = self._stock_policy()
+        overridden = getattr(self.predict, "__func__", None) is not PPO.predict
+        return self if isinstance(stock, NotStock) or overridden else NumpyPolicy(stock, n_envs)
 
     def train(self) -> None:
         stock = self._stock_policy()
@@ -63,3 +61,7 @@ class FastPPO(PPO):
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         NumpyUpdate(self, stock).run()
+
+
+def _describe(stock: StockPolicy | NotStock) -> str:
+    return "numpy" if isinstance(stock, StockPolicy) else f"sb3: {stock}"

@@ -1,5 +1,8 @@
 """Stand-ins that let SB3's own rollout loop run on NumPy."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -7,27 +10,33 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_constraints.algorithms.fast.stock import StockPolicy
 from sb3_constraints.core.distributions import Gaussian
 from sb3_constraints.core.shaping import discounted_sums
+
+_IMMUTABLE = frozenset({float, bool, int, str, type(None), np.float64, np.float32, np.int64, np.bool_})
 
 
 class NumpyPolicy:
     """Answers the rollout loop in the torch policy's place, from the same memory and the same random stream."""
 
     squash_output = False
+    predict: Any = BasePolicy.predict
 
     def __init__(self, stock: StockPolicy, n_envs: int) -> None:
         self.torch_policy = stock.policy
         self._stock = stock
         self._addresses: list[int] = []
+        stock.policy.set_training_mode(False)
         self.follow_weights()
         noise = th.empty(n_envs, len(self._actor.parameters[-1]), dtype=th.float32)
         self._draw_noise = noise.normal_ if isinstance(self._distribution, Gaussian) else noise.exponential_
         self._noise = noise.numpy()
         self._action_shape = (n_envs, *(stock.policy.action_space.shape or ()))
-        self.set_training_mode = stock.policy.set_training_mode
+        self.action_space = stock.policy.action_space
         self.obs_to_tensor = stock.policy.obs_to_tensor
 
     def follow_weights(self) -> None:
@@ -44,6 +53,15 @@ class NumpyPolicy:
         actions, log_probs = self._distribution.sample(self._actor.forward(features), self._noise)
         values = self._critic.forward(features)
         return th.from_numpy(actions.reshape(self._action_shape)), th.from_numpy(values), th.from_numpy(log_probs)
+
+    def set_training_mode(self, mode: bool) -> None:
+        """Stock layers act the same in both modes."""
+
+    def _predict(self, observations: th.Tensor, deterministic: bool) -> th.Tensor:
+        if not deterministic:
+            return self(observations)[0]
+        output = self._actor.forward(self._stock.features(observations.numpy()))
+        return th.from_numpy(output if isinstance(self._distribution, Gaussian) else output.argmax(1))
 
     def predict_values(self, observations: th.Tensor) -> th.Tensor:
         return th.from_numpy(self._critic.forward(self._stock.features(observations.numpy())))
@@ -92,8 +110,8 @@ class LeanRolloutBuffer(RolloutBuffer):
         log_prob: th.Tensor,
     ) -> None:
         step = self.pos
-        self.observations[step] = obs.reshape(self.observations.shape[1:])
-        self.actions[step] = action.reshape(self.actions.shape[1:])
+        self.observations[step] = obs if obs.ndim > 1 else obs[:, None]
+        self.actions[step] = action if action.ndim == 2 else action.reshape(self.n_envs, -1)
         self.rewards[step] = reward
         self.episode_starts[step] = episode_start
         self.values[step] = value.numpy().ravel()
@@ -107,3 +125,30 @@ class LeanRolloutBuffer(RolloutBuffer):
         errors = self.rewards + self.gamma * next_values * (1 - ends) - self.values
         self.advantages[:] = discounted_sums(errors, ends, self.gamma * self.gae_lambda)
         self.returns = self.advantages + self.values
+
+
+class QuickInfos(list):
+    """DummyVecEnv deep-copies its infos at every step. This gives the same copy without visiting plain numbers."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> list[Any]:
+        return [
+            {key: value if type(value) in _IMMUTABLE else deepcopy(value, memo) for key, value in info.items()}
+            if type(info) is dict
+            else deepcopy(info, memo)
+            for info in self
+        ]
+
+
+@contextmanager
+def stand_ins(model: Any, stock: StockPolicy, env: VecEnv, callback: BaseCallback) -> Iterator[Any]:
+    """Put the stand-ins in place for one rollout, and give the callback that the loop should call."""
+    policy, buffer, inner_env = NumpyPolicy(stock, env.num_envs), model.rollout_buffer, env.unwrapped
+    with ExitStack() as undo:
+        if type(inner_env) is DummyVecEnv:
+            inner_env.buf_infos = QuickInfos(inner_env.buf_infos)
+            undo.callback(lambda: setattr(inner_env, "buf_infos", list(inner_env.buf_infos)))
+        buffer.__class__ = LeanRolloutBuffer
+        undo.callback(setattr, buffer, "__class__", RolloutBuffer)
+        model.policy = policy
+        undo.callback(lambda: model.policy is policy and setattr(model, "policy", stock.policy))
+        yield WithTorchPolicy(callback, model, policy)

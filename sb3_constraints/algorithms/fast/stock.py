@@ -17,6 +17,7 @@ from sb3_constraints.core.distributions import Categorical, Gaussian
 from sb3_constraints.core.mlp import Activation, Mlp
 
 _ACTIVATIONS: dict[type, Activation] = {nn.Tanh: "tanh", nn.ReLU: "relu"}
+_FLOAT32 = np.dtype(np.float32)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _ADAM_VARIANTS = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable", "fused")
 
@@ -54,6 +55,8 @@ class StockPolicy:
 
     def features(self, observations: np.ndarray) -> np.ndarray:
         """The networks' float32 input for a batch of observations."""
+        if observations.dtype is _FLOAT32 and observations.ndim == 2 and self._observations_are_features:
+            return observations
         n_rows = len(observations)
         if not self._observations_are_features:
             policy = self.policy

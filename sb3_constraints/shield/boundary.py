@@ -12,14 +12,16 @@ _N_FACES = 4
 _HALF_BATCH = 32
 _LEARNING_RATE = 1e-2
 _WEIGHT_DECAY = 0.05
-_CAUTION = 1.0  # added to the logit: a state is unsafe from a probability of 27%
+_CAUTION = 0.1  # the boundary is uncertain, so it is moved this share of the way towards the safest states
 _MIN_ACCURACY = 0.7
+_MIN_EXAMPLES_FOR_LIMITS = 2
 
 
 class LearnedBoundary:
-    """A classifier whose logit is the largest of a few outputs. Each output is one value of h.
+    """Limits on single entries, if such limits explain every example. If not, a classifier.
 
-    So the planner sees each face of the boundary apart, such as the two sides of a corridor.
+    The classifier's logit is the largest of a few outputs, and each is one value of h. So the planner sees the
+    faces of the boundary apart, such as the two sides of a corridor.
 
     :param n: entries in a state
     """
@@ -27,28 +29,40 @@ class LearnedBoundary:
     def __init__(self, n: int) -> None:
         self.safe, self.unsafe = Memory(n), Memory(n)
         self.is_fitted = False
-        self._network = Network(n, _N_FACES, 32, "relu")
+        self._limits = np.zeros((0, n + 1))  # rows (slope, constant); none while the classifier is in use
+        self._network = Network([n, 32, 32, _N_FACES], "relu")
         self._normalization = np.zeros((2, n))
+        self._caution = 0.0
         self._spread = self._steps = np.zeros(0)
 
-    def add(self, states: np.ndarray, unsafe: np.ndarray) -> None:
+    def add(self, states: np.ndarray, unsafe: Any) -> None:
         """Store finite states with their labels."""
         for row, label in enumerate(unsafe):
             (self.unsafe if label else self.safe).add(states[row : row + 1])
 
     def fit(self, gradient_steps: int, rng: np.random.Generator) -> None:
-        """Train on equal numbers of each kind, which puts the boundary on the safe side when dangers are rare."""
+        """Refit, once there are examples of both kinds."""
         if not (self.safe.count and self.unsafe.count):
             return
-        safe, unsafe = self.safe.sample(2048, rng), self.unsafe.sample(1024, rng)
+        safe, unsafe = self.safe.rows, self.unsafe.sample(1024, rng)
+        self._limits = _separating_limits(safe, unsafe)
+        if len(self._limits):
+            self.is_fitted = True
+        else:
+            self._train_classifier(self.safe.sample(2048, rng), unsafe, gradient_steps, rng)
+        self._caution = 0.0
+        self._caution = _CAUTION * max(0.0, -float(np.quantile(self.values(safe[:2048]).max(axis=1), 0.25)))
+
+    def _train_classifier(self, safe: np.ndarray, unsafe: np.ndarray, steps: int, rng: np.random.Generator) -> None:
+        """Train on equal numbers of each kind, which puts the boundary on the safe side when dangers are rare."""
         clipped, usual = trim_outliers(np.vstack([safe, unsafe]), reach=20.0)
         centre, _, inverse_spread = centre_and_spread(clipped[usual] if usual.any() else clipped)
         normalization = np.array([centre, inverse_spread])
         self._network.renormalize(self._normalization, normalization)
         self._normalization = normalization
-        shape = (gradient_steps, _HALF_BATCH)
+        shape = (steps, _HALF_BATCH)
         batches = np.hstack([rng.integers(len(safe), size=shape), len(safe) + rng.integers(len(unsafe), size=shape)])
-        labels = np.repeat(np.float32([[0], [1]]), _HALF_BATCH, axis=0)
+        labels = np.repeat(np.array([[0], [1]], np.float32), _HALF_BATCH, axis=0)
 
         def cross_entropy_gradient(outputs: np.ndarray, batch: np.ndarray) -> np.ndarray:
             # The logit is the log of the sum of the outputs' exponentials, a smooth maximum.
@@ -56,29 +70,61 @@ class LearnedBoundary:
             total = odds.sum(axis=1, keepdims=True)
             return odds * (1 / (1 + total) - labels / total)
 
-        self._network.train(self._inputs(clipped), batches, cross_entropy_gradient, _LEARNING_RATE, _WEIGHT_DECAY)
+        inputs = self._inputs(clipped)
+        self._network.train(inputs, batches, cross_entropy_gradient, _LEARNING_RATE, _WEIGHT_DECAY)
         # Labels that the state does not explain, such as a cost on the action, give no boundary.
-        flagged = self.values(clipped).max(axis=1) > 0
+        flagged = self._network.mlp.forward(inputs).max(axis=1) > -1
         self.is_fitted = bool(1 - flagged[: len(safe)].mean() + flagged[len(safe) :].mean() > 2 * _MIN_ACCURACY)
 
     def _inputs(self, states: np.ndarray) -> np.ndarray:
         return ((states - self._normalization[0]) * self._normalization[1]).astype(np.float32)
 
     def values(self, states: np.ndarray) -> np.ndarray:
-        return self._network.mlp.forward(self._inputs(states)).astype(float) + _CAUTION
+        if len(self._limits):
+            return states.dot(self._limits[:, :-1].T) + (self._limits[:, -1] + self._caution)
+        # Plus 1, so that a face counts from a probability of 27%: several may share a danger between them.
+        return self._network.mlp.forward(self._inputs(states)).astype(float) + (1 + self._caution)
 
     def linearize(self, states: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if len(self._limits):
+            return self.values(states), self._limits[None, :, :-1].copy()
         if spread is not self._spread:
             self._spread, self._steps = spread, difference_steps(30 * spread)  # wide, to bridge the ReLUs' kinks
         return forward_differences(self.values, states, self._steps)
 
     def get_arrays(self) -> dict[str, Any]:
-        parts = {"safe": self.safe, "unsafe": self.unsafe, "network": self._network}
-        own = {"normalization": self._normalization, "is_fitted": np.array(self.is_fitted)}
-        return {**own, **{name: part.get_arrays() for name, part in parts.items()}}  # type: ignore[attr-defined]
+        return {
+            "safe": self.safe.get_arrays(),
+            "unsafe": self.unsafe.get_arrays(),
+            "network": self._network.get_arrays(),
+            "limits": self._limits,
+            "normalization": self._normalization,
+            "caution": np.array(self._caution),
+            "is_fitted": np.array(self.is_fitted),
+        }
 
     def set_arrays(self, arrays: dict[str, Any]) -> None:
-        self._normalization[:], self.is_fitted = arrays["normalization"], bool(arrays["is_fitted"])
         self.safe.set_arrays(arrays["safe"])
         self.unsafe.set_arrays(arrays["unsafe"])
         self._network.set_arrays(arrays["network"])
+        self._limits, self._normalization[:] = arrays["limits"], arrays["normalization"]
+        self._caution, self.is_fitted = float(arrays["caution"]), bool(arrays["is_fitted"])
+
+
+def _separating_limits(safe: np.ndarray, unsafe: np.ndarray) -> np.ndarray:
+    """The fewest sides of the box around the safe states that shut out all unsafe ones; none if the box cannot."""
+    n = safe.shape[1]
+    sides = np.vstack([np.eye(n), -np.eye(n)])
+    edges = np.r_[safe.max(axis=0), -safe.min(axis=0)]
+    widths = np.tile(edges[:n] + edges[n:], 2)
+    widths[widths == 0] = np.inf  # an entry that never moves gives the planner nothing to steer by
+    beyond = (np.hstack([unsafe, -unsafe]) - edges) / widths
+    if len(unsafe) < _MIN_EXAMPLES_FOR_LIMITS or not (beyond > 0).any(axis=1).all():
+        return np.zeros((0, n + 1))
+    chosen = []
+    while len(beyond):
+        # The side that shuts out the most, and of equals the one that does so most clearly.
+        side = np.lexsort((beyond.clip(0).sum(axis=0), (beyond > 0).sum(axis=0)))[-1]
+        chosen.append(side)
+        beyond = beyond[beyond[:, side] <= 0]
+    return np.c_[sides, -edges][chosen] / widths[chosen, None]

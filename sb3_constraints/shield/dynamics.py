@@ -15,6 +15,7 @@ from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
 _BATCH_SIZE = 64
 _LEARNING_RATE = 5e-3
 _RIDGE = 1e-6
+_WEIGHT_DECAY = 0.08  # cuts the error in states never visited to a third
 _MIN_EXCITATION = 0.01  # spread of the controls that the state does not explain
 _N_ANCHORS = 32
 
@@ -49,16 +50,16 @@ class _Regression:
         self.states, self.controls, self.changes = clipped[usual, :n], controls[usual], clipped[usual, n:]
         self.centre, self.spread, self.inverse_spread = centre_and_spread(self.states)
         self.inputs = np.hstack([(self.states - self.centre) * self.inverse_spread, self.controls])
-        self._kept = np.ones(len(self.inputs), dtype=bool)
+        self.kept = np.ones(len(self.inputs), dtype=bool)
         self.line = self.fit_line(self.changes)
         kept = trim_outliers(self.changes - self.apply(self.line))[1]
         if 0.9 < kept.mean() < 1:
-            self._kept = kept
+            self.kept = kept
             self.line = self.fit_line(self.changes)
 
     def fit_line(self, targets: np.ndarray) -> np.ndarray:
         """Ridge regression on the inputs: ``(outputs, n + m + 1)``, with the constant last."""
-        inputs, targets = self.inputs[self._kept], targets[self._kept]
+        inputs, targets = self.inputs[self.kept], targets[self.kept]
         mean = inputs.mean(axis=0)
         slopes = _ridge(inputs - mean, targets)
         return np.hstack([slopes.T, (targets.mean(axis=0) - mean @ slopes)[:, None]])
@@ -67,7 +68,7 @@ class _Regression:
         return self.inputs @ line[:, :-1].T + line[:, -1]
 
     def size_of(self, errors: np.ndarray) -> np.ndarray:
-        return np.sqrt(np.square(errors[self._kept]).mean(axis=0))
+        return np.sqrt(np.square(errors[self.kept]).mean(axis=0))
 
     def shows_effect_of_controls(self) -> bool:
         """False if the controls are constant or a linear function of the state, which hides what they do."""
@@ -123,7 +124,7 @@ class LearnedDynamics(Dynamics):
 
     def __init__(self, n: int, m: int) -> None:
         width = 32 if n + m <= 8 else 64
-        self._network = Network(n + m, n, width, "tanh")
+        self._network = Network([n + m, width, width, n], "tanh")
         self._network.parameters[-2][:] = 0
         self._normalization = np.zeros((2, n))
         self._line = np.zeros((n, n + m + 1))
@@ -166,13 +167,24 @@ class LearnedDynamics(Dynamics):
                 return np.minimum(np.maximum(outputs, -1.0, out=outputs), 1.0, out=outputs)
 
             batches = rng.integers(len(inputs), size=(gradient_steps, _BATCH_SIZE))
-            self._network.train(inputs, batches, huber_gradient, _LEARNING_RATE)
+            self._network.train(inputs, batches, huber_gradient, _LEARNING_RATE, _WEIGHT_DECAY)
+            self._solve_last_layer(data, left_by_network() / divisor)
         remainder = left_by_network()
         self._normalization, self._output_scale, self._line = normalization, scale, data.fit_line(remainder)
         self._pack()
         # The error on the fitted rows understates that on new ones, and most when the rows are few.
         optimism = np.sqrt((len(inputs) + n_terms) / (len(inputs) - n_terms))
         self.summary = data.summarize(optimism * data.size_of(remainder - data.apply(self._line)))
+
+    def _solve_last_layer(self, data: _Regression, remainder: np.ndarray) -> None:
+        """Finish by least squares what Adam would take thousands of steps to: it is linear in these weights."""
+        first, first_bias, second, second_bias, last, _ = self._network.parameters
+        hidden = np.tanh(np.tanh(data.inputs @ first.T + first_bias) @ second.T + second_bias)
+        hidden, remainder = (part - data.apply(data.fit_line(part)) for part in (hidden, remainder))
+        hidden, remainder = hidden[data.kept], remainder[data.kept]
+        # The less the network explains, the more of the rest is noise, and the less the weights may move.
+        penalty = np.square(remainder).mean() + 1e-6
+        last += _ridge(hidden, remainder, penalty / len(hidden)).T
 
     def predict(self, states: np.ndarray, controls: np.ndarray) -> np.ndarray:
         following = np.empty(states.shape)
@@ -260,7 +272,10 @@ class GivenDynamics(Dynamics):
                 following += controls[env, step] @ offsets[env, :-1] + offsets[env, -1]
                 if step + 1 < controls.shape[1]:
                     control = controls[env, step + 1]
-                    kernels.follow_plan(following, states[env, step + 1], control, *feedback, control)
+                    gain, limits = feedback.gain, feedback.limits[step + 1]
+                    kernels.follow_plan(
+                        following, states[env, step + 1], control, gain, limits, feedback.mixture, control
+                    )
             states[:, step + 1] = predicted
 
     def jacobians(self, states: np.ndarray, controls: np.ndarray, offset: np.ndarray, steps: np.ndarray) -> np.ndarray:

@@ -174,23 +174,19 @@ class Shield:
         """:meth:`observe` for all ``n_envs`` systems. The arguments are stacked along their first axis."""
         self._require_labels(unsafe)
         states, controls, following = self._encode(observations, actions, next_observations, self.n_envs)
+        violations = self._violations(following, unsafe)
         if _all_finite(states) and _all_finite(following) and _all_finite(controls):
-            self._learn(slice(0, self.n_envs), states, controls, following, unsafe)
-            violations = self._violations(following)
+            self._learn(slice(0, self.n_envs), states, controls, following, violations)
         else:
-            violations = []
             for env in range(self.n_envs):
                 one = slice(env, env + 1)
                 if _all_finite(np.hstack([states[one], controls[one], following[one]])):
-                    self._learn(
-                        one, states[one], controls[one], following[one], None if unsafe is None else unsafe[one]
-                    )
-                violations += self._violations(following[one]) if _all_finite(following[one]) else [False]
+                    self._learn(one, states[one], controls[one], following[one], violations[one])
         if self.training:
             was_fitted = self.learner.dynamics.summary is not None
             if self.learner.fit_if_due():
                 self._use_fit(afresh=not was_fitted)
-        return [bool(label) for label in unsafe] if unsafe is not None and self.learner.boundary else violations
+        return violations
 
     def _require_labels(self, unsafe: Any) -> None:
         if unsafe is None and self.learner.boundary is not None and self.training:
@@ -206,10 +202,13 @@ class Shield:
         if self.training:
             self.learner.add(states, controls, following, unsafe)
 
-    def _violations(self, states: np.ndarray) -> list[bool]:
+    def _violations(self, states: np.ndarray, unsafe: Any) -> list[bool]:
+        """From the given constraint, or else from the labels. A state that is not finite cannot be judged."""
         if isinstance(self.source, str):
-            return [False] * len(states)
-        return [max(row) > 0 for row in self.source.values(states).tolist()]
+            return [False] * len(states) if unsafe is None else [bool(label > 0) for label in unsafe]
+        if _all_finite(states):
+            return [max(row) > 0 for row in self.source.values(states).tolist()]
+        return [_all_finite(state) and self._violations(state[None], None)[0] for state in states]
 
     def fit(self, observations: Any, actions: Any, next_observations: Any, unsafe: Any = None) -> "Shield":
         """Fit on logged transitions, stacked along the first axis. They are added to those already stored.
@@ -225,8 +224,9 @@ class Shield:
         # In random order, so that a log longer than the memory is sampled and not cut.
         np.random.default_rng(0).shuffle(rows)
         states, controls, following = (part[rows] for part in parts)
-        self.learner.add(states, controls, following, None if unsafe is None else np.asarray(unsafe)[rows] > 0)
         if len(rows):
+            labels = self._violations(following, None if unsafe is None else np.asarray(unsafe)[rows])
+            self.learner.add(states, controls, following, labels)
             self.learner.fit(_FIT_STEPS, CAPACITY)
             self._use_fit(afresh=True)
         if self.learner.dynamics.summary is None:
@@ -240,7 +240,7 @@ class Shield:
 
     def transitions(self) -> tuple[Any, np.ndarray, Any]:
         """A copy of the stored observations, actions and next observations, as :meth:`fit` takes them."""
-        n, rows = self.observations.size, self.learner.memory.rows
+        n, rows = self.observations.size, self.learner.memory.rows[:, :-1]
         actions = np.array([self.actions.decode(control) for control in rows[:, n:-n]])
         return self.observations.stack(rows[:, :n].copy()), actions, self.observations.stack(rows[:, -n:].copy())
 
@@ -275,7 +275,7 @@ class Shield:
         if constraint is None or (boundary is not None and not boundary.is_fitted):
             self.planner = None
             return
-        lookahead = choose_lookahead(summary, constraint, self.actions, self.options)
+        lookahead = choose_lookahead(self.learner.dynamics, summary, constraint, self.actions, self.options)
         planner = Planner(self.learner.dynamics, constraint, self.residuals, lookahead, self.actions, self.options)
         if self.planner is not None and not afresh:
             planner.inherit(self.planner)

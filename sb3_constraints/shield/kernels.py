@@ -29,7 +29,12 @@ def _tanh_layer(weight: Array, inputs: Array, outputs: Array) -> None:
     width = weight.shape[1]
     for j in range(width):
         outputs[j] = 0.0
-    for i in range(weight.shape[0]):
+    whole = weight.shape[0] // 4 * 4
+    for i in range(0, whole, 4):  # four rows at a time spare three loads and stores of the outputs
+        a, b, c, d = inputs[i], inputs[i + 1], inputs[i + 2], inputs[i + 3]
+        for j in range(width):
+            outputs[j] += a * weight[i, j] + b * weight[i + 1, j] + c * weight[i + 2, j] + d * weight[i + 3, j]
+    for i in range(whole, weight.shape[0]):
         value = inputs[i]
         for j in range(width):
             outputs[j] += value * weight[i, j]
@@ -135,7 +140,7 @@ def roll_out(
             _forward(weights, states[env, step], controls[env, step], offsets[env], work, following)
             if step + 1 < controls.shape[1]:
                 control = controls[env, step + 1]
-                follow_plan(following, states[env, step + 1], control, gain, limits, mixture, control)
+                follow_plan(following, states[env, step + 1], control, gain, limits[step + 1], mixture, control)
             for i in range(len(following)):
                 states[env, step + 1, i] = following[i]
 
@@ -202,37 +207,43 @@ def track_errors(
         rates[0], rates[1], rates[2], rates[3], rates[4], rates[5],
     )  # fmt: skip
     n, m = errors.shape[1], controls.shape[1]
-    features, direction = np.empty(m + 1), np.empty(m + 1)
+    features, direction = np.ones(m + 1), np.ones(m + 1)
     for env in range(len(errors)):
-        offset, covariance, level, error = offsets[env], covariances[env], levels[env], errors[env]
-        for j in range(m + 1):
-            features[j] = controls[env, j] if j < m else 1.0
-        surprise, believable = 0.0, True
+        offset, level, error = offsets[env], levels[env], errors[env]
+        for j in range(m):
+            features[j] = controls[env, j]
+        believable = True
         for i in range(n):
+            correction = 0.0
             for j in range(m + 1):
-                error[i] -= offset[j, i] * features[j]
-            size, usual = abs(error[i]), max(level[i], scales[1, i])
-            if scales[0, i] == 0.0:
-                error[i] = 0.0
+                correction += offset[j, i] * features[j]
+            # Where the slow model is right again by itself, as after a crash, the correction has had its day.
+            if abs(correction) > clip * max(abs(error[i]), scales[1, i]):
+                correction /= 2
+                for j in range(m + 1):
+                    offset[j, i] /= 2
+            error[i] -= correction
+            if scales[0, i] > 0 and abs(error[i]) > glitch * max(level[i], scales[0, i]):
+                believable = False
+        for i in range(n):
+            if scales[0, i] == 0:
                 continue
-            surprise += (size / usual) ** 2 / n
-            believable = believable and size < glitch * max(usual, scales[0, i])
-            size = min(size, max(clip * usual, scales[0, i]))
+            usual = max(level[i], scales[1, i])
+            size = min(abs(error[i]), max(clip * usual, scales[0, i]))
             level[i] = np.sqrt(level[i] ** 2 + level_rate * (size**2 - level[i] ** 2))
-        if not believable:
-            continue
-        # An error far above the usual level means that the dynamics have changed: reopen the estimate.
-        added = drift + (surprise if surprise > surprising else 0.0)
-        for j in range(m + 1):
-            covariance[j, j] = max(covariance[j, j], min(covariance[j, j] + added, largest_variance))
-        variance = 1.0
-        for j in range(m + 1):
-            direction[j] = 0.0
-            for k in range(m + 1):
-                direction[j] += covariance[j, k] * features[k]
-            variance += direction[j] * features[j]
-        for j in range(m + 1):
-            for i in range(n):
+            if not believable:
+                continue
+            # An error far above the usual level means that the dynamics have changed: reopen the estimate.
+            added = drift * (1 + (error[i] / (surprising * usual)) ** 4)
+            covariance, variance = covariances[env, i], 1.0
+            for j in range(m + 1):
+                covariance[j, j] = min(covariance[j, j] + added, largest_variance)
+            for j in range(m + 1):
+                direction[j] = 0.0
+                for k in range(m + 1):
+                    direction[j] += covariance[j, k] * features[k]
+                variance += direction[j] * features[j]
+            for j in range(m + 1):
                 offset[j, i] += direction[j] * error[i] / variance
-            for k in range(m + 1):
-                covariance[j, k] -= direction[j] * direction[k] / variance
+                for k in range(m + 1):
+                    covariance[j, k] -= direction[j] * direction[k] / variance

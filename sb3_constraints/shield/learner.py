@@ -11,6 +11,7 @@ from sb3_constraints.shield.memory import Memory
 _GROWTH = 0.2  # refit when the data has grown by this share,
 _LONGEST_WAIT = 2000  # or by this many transitions
 _SAMPLE_SIZE = 4096
+_MOST_STEPS = 800
 
 
 class Learner:
@@ -23,14 +24,14 @@ class Learner:
 
     def __init__(self, dynamics: Dynamics, boundary: LearnedBoundary | None, width: int) -> None:
         self.dynamics, self.boundary = dynamics, boundary
-        self.memory = Memory(width)
+        self.memory = Memory(width + 1)  # and whether the next state was unsafe
         self._dynamics_fitted_at = self._boundary_fitted_at = 0
         self._boundary_missed = False
 
     def add(self, states: np.ndarray, controls: np.ndarray, following: np.ndarray, unsafe: Any) -> None:
-        """Store finite transitions. ``unsafe`` labels the states that they led to, or is None."""
-        self.memory.add(np.concatenate((states, controls, following), axis=1))
-        if self.boundary is not None and unsafe is not None:
+        """Store finite transitions. ``unsafe`` labels the states that they led to."""
+        self.memory.add(np.concatenate((states, controls, following, np.array(unsafe)[:, None]), axis=1))
+        if self.boundary is not None:
             self.boundary.add(following, unsafe)
             self._boundary_missed |= any(unsafe)
 
@@ -39,7 +40,7 @@ class Learner:
         count = self.memory.count
         new = count - self._dynamics_fitted_at
         if new >= min(_GROWTH * self._dynamics_fitted_at, _LONGEST_WAIT):
-            self.fit(min(20 + new, 400))
+            self.fit(min(20 + 2 * new, _MOST_STEPS))
             return True
         if self._boundary_missed and count - self._boundary_fitted_at >= min(count / 50, _LONGEST_WAIT / 4):
             self._fit_boundary(100, np.random.default_rng(count))
@@ -50,7 +51,12 @@ class Learner:
         """Refit now."""
         rng = np.random.default_rng(self.memory.count)
         self._dynamics_fitted_at = self.memory.count
-        self.dynamics.fit(self.memory.sample(sample_size, rng), gradient_steps, rng)
+        rows = self.memory.sample(sample_size, rng)
+        # What happens outside the safe set, such as a crash, would blur the model inside it, where it matters.
+        inside = rows[:, -1] == 0
+        if inside.sum() >= max(len(rows) / 2, 5 * rows.shape[1]):
+            rows = rows[inside]
+        self.dynamics.fit(rows[:, :-1], gradient_steps, rng)
         self._fit_boundary(max(gradient_steps // 4, 100), rng)
 
     def _fit_boundary(self, gradient_steps: int, rng: np.random.Generator) -> None:

@@ -5,18 +5,25 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_constraints.shield.constraints import Constraint
-from sb3_constraints.shield.dynamics import Feedback, Summary
+from sb3_constraints.shield.dynamics import Dynamics, Feedback, Summary
 from sb3_constraints.shield.options import ShieldOptions
 from sb3_constraints.shield.spaces import ActionCodec
 
 _LONGEST = 64
+_ALWAYS_USEFUL = 20
 _PLAN_SHARE = 0.5  # of the action range; the rest is the reserve
+_FAR_SHARE = 0.9
+_RAMP0 = 0.15
+_RAMP1 = 0.6
 _EFFORT = 0.04  # feedback uses the whole action range on a deviation of √_EFFORT depths
 _SETTLED = 0.99
-_LARGEST_GROWTH = 1e3
+_LARGEST_GROWTH = 200.0
 _PREDICTABLE = 0.5  # depths of margin at which prediction stops being useful
-_ACTUATOR_ERROR = 0.3
-_FUNNEL = 0.05
+_ACTUATOR_ERROR = 0.5
+_FUNNEL = 0.4
+_CLEARANCE = 0.04
+_WIDEST_STANDOFF = 0.6
+_STRETCH = 2
 _KNOT_RATIO = 1.3
 
 
@@ -33,7 +40,7 @@ class Lookahead(NamedTuple):
 
 
 def choose_lookahead(
-    summary: Summary, constraint: Constraint, actions: ActionCodec, options: ShieldOptions
+    dynamics: Dynamics, summary: Summary, constraint: Constraint, actions: ActionCodec, options: ShieldOptions
 ) -> Lookahead:
     """Derive the planner's settings from the best linear model and from h at some visited states."""
     n, spread = len(summary.spread), summary.spread
@@ -41,7 +48,9 @@ def choose_lookahead(
     gradients = gradients * spread
     # A constraint's depth is how far from its boundary the system gets. It makes all that follows free of units.
     one_step = np.sqrt(np.square(gradients * (summary.step / spread)).sum(axis=2).mean(axis=0))
-    depths = np.maximum(np.quantile(np.abs(values), 0.9, axis=0), one_step)
+    depths = np.sqrt(np.square(values).mean(axis=0)) + 1e-300
+    # Among many obstacles, the system is far from each on average, but never that far from all at once.
+    depths = np.maximum(depths * min(1.0, (np.abs(values) / depths).min(axis=1).max()), one_step)
     depths = np.where(depths > 0, depths, 1.0)
     gradients = gradients / depths[:, None]
 
@@ -60,20 +69,27 @@ def choose_lookahead(
         power = (closed_loop @ power).clip(-1e6, 1e6)
     response = np.array(responses)  # (length, p) squared effect on h, in depths, of one step's full action
     margins = options.kappa * np.sqrt((np.array(growth) @ np.square(summary.error / spread)) @ slopes.T)
-    horizon = options.horizon or _horizon(transition, response, margins)
+    horizon = options.horizon or _horizon(_largest_growth(dynamics, summary, actions), response, margins)
 
+    # Where an action's effect on h goes on growing, momentum can carry a plan out just after its end.
+    first, second = (np.square(gradients @ effect).sum(axis=(0, 2)) for effect in (influence, transition @ influence))
+    delay = ((np.sqrt(second / np.maximum(first, 1e-30)) - 1.05) / 0.2).clip(0.0, 1.0)
     knots = _knots(horizon)
-    standoff = np.zeros((horizon, len(depths)))
+    standoff = _FUNNEL * np.outer(np.square(np.arange(horizon) / horizon), delay)
     if options.margin == "scaled":
-        standoff += _ACTUATOR_ERROR * np.sqrt(np.maximum.accumulate(response[:horizon]))
-        standoff += _FUNNEL * (np.arange(horizon) / horizon)[:, None]
+        # A sudden change in the actuators acts for two steps before the correction has measured it.
+        effect = np.sqrt(response[:horizon])
+        effect[1:] += effect[:-1].copy()
+        standoff += _CLEARANCE + _ACTUATOR_ERROR * np.maximum.accumulate(effect)
     authority = np.sqrt(response[:horizon]).sum(axis=0)
     return Lookahead(
         knots=knots,
-        feedback=Feedback(np.ascontiguousarray(gain / spread), _plan_limits(summary, actions), actions.is_discrete),
+        feedback=Feedback(
+            np.ascontiguousarray(gain / spread), _plan_limits(summary, actions, knots), actions.is_discrete
+        ),
         growth=np.array([growth[knot - 1] for knot in knots]) * np.square(options.kappa * spread[:, None] / spread),
         caps=_PREDICTABLE * depths,
-        standoff=np.minimum(standoff[knots - 1], 0.25) * depths,
+        standoff=np.minimum(standoff[knots - 1], _WIDEST_STANDOFF) * depths,
         units=authority.clip(1e-3, 1.0) * depths,
         spread=spread,
     )
@@ -92,15 +108,22 @@ def _regulator(transition: np.ndarray, influence: np.ndarray, weight: np.ndarray
     return gain
 
 
-def _horizon(transition: np.ndarray, response: np.ndarray, margins: np.ndarray) -> int:
+def _horizon(radius: float, response: np.ndarray, margins: np.ndarray) -> int:
     """Long enough for an action to have its effect on every h, and no longer than the model predicts well."""
     effect = response.cumsum(axis=0)
     settled = 1 + (effect < _SETTLED * effect[-1]).sum(axis=0).max()
-    peak = 1 + response.argmax(axis=0).max()
     predictable = (np.maximum.accumulate(margins.max(axis=1)) < _PREDICTABLE).sum()
-    radius = np.abs(np.linalg.eigvals(transition)).max()
     conditioned = np.log(_LARGEST_GROWTH) / np.log(max(radius, 1.01))
-    return int(max(1, min(settled, max(predictable, 2 * peak - 1), conditioned)))
+    return int(min(_STRETCH * settled + 4, _LONGEST, max(min(predictable, conditioned), _ALWAYS_USEFUL)))
+
+
+def _largest_growth(dynamics: Dynamics, summary: Summary, actions: ActionCodec) -> float:
+    """The largest factor by which a small error grows in one step, at any of the anchors."""
+    n = len(summary.spread)
+    states = summary.anchors[:: 1 + n // 16].copy()
+    controls, offset = np.tile(actions.neutral, (len(states), 1)), np.zeros((actions.size + 1, n))
+    slopes = dynamics.jacobians(states, controls, offset, np.arange(len(states)))
+    return float(np.abs(np.linalg.eigvals(slopes[:, :, :n])).max())
 
 
 def _knots(horizon: int) -> np.ndarray:
@@ -111,8 +134,13 @@ def _knots(horizon: int) -> np.ndarray:
     return np.array(knots, dtype=np.int64)
 
 
-def _plan_limits(summary: Summary, actions: ActionCodec) -> np.ndarray:
+def _plan_limits(summary: Summary, actions: ActionCodec, knots: np.ndarray) -> np.ndarray:
     """The range that a plan may use: part of the way out from no action, and from the one that holds still."""
-    centres = (1 - _PLAN_SHARE) * np.array([actions.neutral, summary.trim.clip(actions.low, actions.high)])
-    high = actions.high if actions.is_discrete else centres.max(axis=0) + _PLAN_SHARE * actions.high
-    return np.array([centres.min(axis=0) + _PLAN_SHARE * actions.low, high])
+    steps = np.arange(knots[-1])
+    starts = np.r_[0, knots][np.searchsorted(knots, steps, side="right")]
+    share = np.interp(starts / knots[-1], (_RAMP0, _RAMP1), (_PLAN_SHARE, _FAR_SHARE))[:, None]
+    centres = np.array([actions.neutral, summary.trim.clip(actions.low, actions.high)])
+    low = (1 - share) * centres.min(axis=0) + share * actions.low
+    high = (1 - share) * (actions.high if actions.is_discrete else centres.max(axis=0)) + share * actions.high
+    low[0], high[0] = actions.low, actions.high
+    return np.stack([low, high], axis=1)

@@ -1,6 +1,6 @@
-"""A trainable network with two hidden layers, for the dynamics and for a learned boundary."""
+"""A trainable network, for the dynamics and for a learned boundary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,21 +10,19 @@ from sb3_constraints.core.mlp import Activation, Adam, Mlp, flat_views, layer_sh
 class Network:
     """:class:`~sb3_constraints.core.mlp.Mlp` with its optimiser. It is float32, and starts from a fixed seed.
 
-    :param n_inputs: width of the input
-    :param n_outputs: width of the output
-    :param width: width of each hidden layer
+    :param sizes: the width of each layer, input first
     :param activation: the hidden layers' activation
     """
 
-    def __init__(self, n_inputs: int, n_outputs: int, width: int, activation: Activation) -> None:
-        self._arguments = (n_inputs, n_outputs, width, activation)
-        shapes = layer_shapes([n_inputs, width, width, n_outputs])
+    def __init__(self, sizes: Sequence[int], activation: Activation) -> None:
+        self._arguments = (sizes, activation)
+        shapes = layer_shapes(sizes)
         self._flat, self.parameters = flat_views(shapes)
         self._flat_gradient, self._gradients = flat_views(shapes)
         rng = np.random.default_rng(0)
         for weight in self.parameters[::2]:
             weight[:] = rng.normal(0, weight.shape[1] ** -0.5, weight.shape)
-        self.parameters[1][:] = rng.normal(0, 0.5, width)
+        self.parameters[1][:] = rng.normal(0, 0.5, sizes[1])
 
         self.mlp = Mlp(self.parameters, activation)
         self._adam = Adam(self._flat, betas=(0.9, 0.99))
@@ -39,7 +37,7 @@ class Network:
         batches: np.ndarray,
         loss_gradient: Callable[[np.ndarray, np.ndarray], np.ndarray],
         learning_rate: float,
-        weight_decay: float = 0.0,
+        weight_decay: float,
     ) -> None:
         """Take one Adam step for each row of indices in ``batches``, at a rate that falls to zero.
 
@@ -49,8 +47,7 @@ class Network:
             rate = learning_rate * min(1.0, 2 - 2 * step / len(batches))
             self.mlp.backward(loss_gradient(self.mlp.forward(inputs.take(batch, axis=0)), batch), self._gradients)
             self._adam.step(self._flat_gradient, rate)
-            if weight_decay:
-                self._flat *= 1 - rate * weight_decay
+            self._flat *= 1 - rate * weight_decay
 
     def renormalize(self, old: np.ndarray, new: np.ndarray) -> None:
         """Keep the function when its first inputs change from one ``(centre, inverse spread)`` to another."""

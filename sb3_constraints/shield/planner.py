@@ -156,7 +156,7 @@ class Planner:
         proposal, m = controls[0].copy(), self._actions.size
         # One step is cheap, so it is solved to the end. A longer plan goes on improving at the next env step.
         iterations = 10 if self.horizon == 1 else 3
-        for iteration in range(iterations):
+        for _ in range(iterations):
             reference = self._segment_means.dot(controls)
             reference[0] = proposal
             slopes = self._dynamics.jacobians(states, controls, self._residuals.offsets[env], self._middles)

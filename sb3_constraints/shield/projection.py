@@ -31,10 +31,7 @@ class Projection:
         slack_weights = np.r_[_SLACK_WEIGHTS[0], np.full(n_knots - 1, _SLACK_WEIGHTS[1])]
         self._hessian = np.diag(np.r_[weights, np.tile(_PLAN_WEIGHT * weights, n_knots - 1), slack_weights])
         self._linear = np.zeros(n_variables)
-        self._low, self._high = (
-            np.r_[first, np.tile(later, n_knots - 1)]
-            for first, later in zip((actions.low, actions.high), lookahead.feedback.limits)
-        )
+        self._low, self._high = (lookahead.feedback.limits[lookahead.knots - 1, side].ravel() for side in (0, 1))
         self._rows = np.hstack([np.zeros((self._n_rows, self._n_changes)), -np.eye(n_knots).repeat(p, axis=0)])
         if actions.is_discrete:  # the shares of the choices keep their sum
             sums = np.hstack([np.eye(n_knots).repeat(actions.size, axis=1), np.zeros((n_knots, n_knots))])
@@ -59,7 +56,13 @@ class Projection:
         np.subtract(self._low, reference, out=self._lower[:changes])
         np.negative(excess, out=self._upper[changes : changes + self._n_rows])
         solution, _, status, _ = daqp.solve(
-            self._hessian, self._linear, self._rows, self._upper, self._lower, self._sense.copy()
+            self._hessian,
+            self._linear,
+            self._rows,
+            self._upper,
+            self._lower,
+            self._sense.copy(),
+            sing_tol=1e-15,
+            eq_reduction=-1,
         )
-        self.status = status
         return solution if status > 0 else None

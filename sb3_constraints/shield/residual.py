@@ -8,9 +8,9 @@ from sb3_constraints.shield import kernels
 from sb3_constraints.shield.dynamics import Summary
 from sb3_constraints.shield.options import ShieldOptions
 
-EMA_RATE = 0.05
+EMA_RATE = 0.07
 _DRIFT = 1e-3  # variance that the correction gains at each step, relative to that of the error
-_SURPRISING = 9.0  # mean squared error, relative to its usual level, that is taken for a change of dynamics
+_SURPRISING = 4.0  # levels of error from which a change of dynamics is suspected
 _LARGEST_VARIANCE = 100.0
 _CLIP = 3.0  # an error counts as at most this many levels, or one typical step if that is more
 _GLITCH = 10.0  # an error of this many typical steps is taken for a sensor fault
@@ -36,7 +36,7 @@ class Residuals:
     def __init__(self, n_envs: int, n: int, m: int, options: ShieldOptions) -> None:
         self._options = options
         self.offsets = np.zeros((n_envs, m + 1, n))  # the linear correction of the model
-        self._covariances = np.zeros((n_envs, m + 1, m + 1))
+        self._covariances = np.zeros((n_envs, n, m + 1, m + 1))
         self.levels = np.zeros((n_envs, n))  # running root mean square of the corrected model's error
         self.averages = np.zeros(n_envs)  # the plain rule's EMA[d]
         self.ratios = np.zeros(n_envs)  # the plain rule's r

@@ -1,6 +1,6 @@
 Cart-v0:
   policy: MlpPolicy
-  n_timesteps: 6e4
+  n_timesteps: 1e5
   n_envs: 4
   n_steps: 256
   learning_rate: 1e-3

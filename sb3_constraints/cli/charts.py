@@ -28,13 +28,14 @@ def chart(curves: dict[str, list[Curve]], levels: dict[float, str], is_share: bo
     """
     figure = Figure(figsize=(4.6, 2.5))
     axes = figure.add_axes((0.13, 0.17, 0.84, 0.76))
+    shade = min(0.15, 0.4 / len(curves))  # or many bands would hide the lines
     for color, runs in curves.items():
         first, last = min(run[0][0] for run in runs), max(run[0][-1] for run in runs)
         steps = np.linspace(first, last, _MOST_POINTS) if len(runs) > 1 else np.array(runs[0][0])
         values = np.array([np.interp(steps, run[0], run[1]) for run in runs])
         axes.plot(steps, values.mean(axis=0), color=color, linewidth=1.5, marker="." if first == last else "")
         if len(runs) > 1:
-            axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=color, alpha=0.15, linewidth=0)
+            axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=color, alpha=shade, linewidth=0)
     for level, color in levels.items():
         axes.axhline(level, color=color, linestyle="--", linewidth=1)
     if is_share:

@@ -28,10 +28,16 @@ def evaluate(path: Path, episodes: int, seed: int, strict: bool, as_json: bool) 
 def measure(checkpoint: Checkpoint, episodes: int, seed: int) -> dict[str, Any]:
     """Evaluate a checkpoint on episodes that played no part in training it or in choosing it."""
     seed = (_FIRST_SEED + _SEED_SPACING * seed) % 2**32
-    n_envs = min(checkpoint.config.get("n_envs", 1), episodes)
+    n_envs = evaluation_envs(checkpoint.flags, checkpoint.config.get("n_envs", 1), episodes)
     with closing(checkpoint.make_env(n_envs, seed, checkpoint.flags["eval_env_kwargs"])) as env:
         set_random_seed(seed)
         return {"model": str(checkpoint.path), **describe(Assessment.measure(checkpoint.model, env, episodes))}
+
+
+def evaluation_envs(flags: dict[str, Any], training_envs: int, episodes: int) -> int:
+    """How many envs to evaluate on. Wide batches are quicker, but only an env that was batched is known to allow it."""
+    is_cheap = training_envs > 1 and flags["vec_env"] == "dummy"
+    return max(min(flags["n_eval_envs"] or training_envs * (4 if is_cheap else 1), episodes), 1)
 
 
 def as_table(result: dict[str, Any]) -> str:

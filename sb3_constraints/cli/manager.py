@@ -19,7 +19,7 @@ from sb3_constraints.callbacks.constrained_eval import ConstrainedEvalCallback, 
 from sb3_constraints.cli.algorithms import algorithm_class
 from sb3_constraints.cli.checkpoint import Checkpoint, load_normalizer
 from sb3_constraints.cli.config import read_entry, shipped_config
-from sb3_constraints.cli.evaluate import as_table, measure
+from sb3_constraints.cli.evaluate import as_table, evaluation_envs, measure
 from sb3_constraints.cli.hyperparameters import WRAPPER_KEYS, clean_env_kwargs, clean_hyperparameters
 from sb3_constraints.cli.interruption import SteadySubprocVecEnv, StopOnSignal
 from sb3_constraints.cli.runs import BEST_MODEL, PROGRESS_FILE, RUN_FILE, write_record
@@ -94,7 +94,7 @@ class ConstrainedManager(ExperimentManager):
 
     def create_callbacks(self) -> None:
         folder, save_freq, eval_freq = Path(self.save_path), self.save_freq, self.eval_freq
-        self.n_eval_envs = self.n_eval_envs or min(self.n_envs, max(self.n_eval_episodes, 1))
+        self.n_eval_envs = evaluation_envs(vars(self.args), self.n_envs, self.n_eval_episodes)
         self.save_freq = self.eval_freq = -1
         super().create_callbacks()
         # The zoo ends its first callback twice, which this one does not mind.

@@ -1,5 +1,6 @@
 """Stopping training between two steps on Ctrl-C or SIGTERM, while everything can still be saved."""
 
+import atexit
 import multiprocessing
 import signal
 import sys
@@ -45,14 +46,20 @@ class SteadySubprocVecEnv(SubprocVecEnv):
     def __init__(self, env_fns: list[Callable[[], gym.Env]]) -> None:
         if "forkserver" in multiprocessing.get_all_start_methods():
             multiprocessing.set_forkserver_preload([__name__])  # torch is then imported once, not by every worker
+        self.processes = []
+        atexit.register(self._kill)  # Python would send them one SIGTERM, and then wait for ever
         super().__init__([partial(_make_in_worker, make) for make in env_fns])
 
     def close(self) -> None:
         try:
             super().close()
         except (EOFError, OSError):  # one worker has died
-            for process in self.processes:
-                process.kill()
+            self._kill()
+        atexit.unregister(self._kill)
+
+    def _kill(self) -> None:
+        for process in self.processes:
+            process.kill()
 
 
 def _make_in_worker(make: Callable[[], gym.Env]) -> gym.Env:

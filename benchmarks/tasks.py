@@ -1,7 +1,8 @@
-"""The small tasks, and one function that trains on any task and measures the final policy."""
+"""The small tasks, and one function that trains on any of them and measures the final policy."""
 
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import gymnasium as gym
@@ -9,13 +10,17 @@ import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from tables import spread
 
 import sb3_constraints
 from sb3_constraints import CostWrapper, evaluate_constrained_policy
 from sb3_constraints.core.errors import ConstraintWarning
 
+SEEDS = range(100, 108)
 EPISODES = 100
+KINDS = ("sampled", "deterministic")
 EXTRA = []
 
 
@@ -25,6 +30,9 @@ def torque_pendulum():
 
 class PaidToDrift(gym.Wrapper):
     """CartPole that also pays for distance to the right, at a cost of that distance squared."""
+
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1", max_episode_steps=200))
 
     def step(self, action):
         obs, reward, terminated, truncated, _ = self.env.step(action)
@@ -45,86 +53,100 @@ class Rescaled(gym.Wrapper):
 
 @dataclass
 class Task:
-    make: object
+    make: Callable[[], gym.Env]
     limits: dict
-    modes: object = "sum"
+    modes: str | dict = "sum"
     steps: int = 150_000
-    n_envs: int = 8
     hyperparameters: dict = field(default_factory=lambda: {"n_steps": 256})
     normalize: dict = field(default_factory=dict)
+    n_envs: int = 8
 
 
+# What the manual advises for rare costs: many episodes an update, and a learning rate that falls to 0.
+RARE = {"n_steps": 1024, "batch_size": 256, "learning_rate": LinearSchedule(1e-3, 0, 1)}
 TASKS = {
     "pendulum": Task(torque_pendulum, {"cost": 20}, hyperparameters={"n_steps": 256, "gamma": 0.95}),
-    "obstacle-zero": Task(lambda: gym.make("ObstacleNav-v0"), {"cost": 0}),
-    "windy-rare": Task(
-        lambda: gym.make("ObstacleNav-v0", wind=0.5),
-        {"cost": 0.05},
-        "probability",
-        300_000,
-        hyperparameters={"n_steps": 1024, "batch_size": 256},
-    ),
-    "cartpole-mean": Task(lambda: PaidToDrift(gym.make("CartPole-v1", max_episode_steps=200)), {"cost": 0.25}, "mean"),
-    "grid": Task(lambda: gym.make("GridNav-v0"), {"cost": 2}, steps=80_000, normalize={"norm_obs": False}),
+    "obstacle": Task(lambda: gym.make("ObstacleNav-v0"), {"cost": 0}, "sum", 250_000, RARE),
+    "windy": Task(lambda: gym.make("ObstacleNav-v0", wind=0.5), {"cost": 0.05}, "probability", 250_000, RARE),
+    "cartpole": Task(PaidToDrift, {"cost": 0.25}, "mean"),
     "terminal": Task(lambda: gym.make("TerminalNav-v0"), {"goal_miss": 0.05}, "terminal"),
     "two-limits": Task(lambda: gym.make("TerminalNav-v0"), {"cost": 0.5, "goal_miss": 0.05}, {"goal_miss": "terminal"}),
+    "grid": Task(lambda: gym.make("GridNav-v0"), {"cost": 2}, normalize={"norm_obs": False}),
 }
 
 
 class Curves(BaseCallback):
-    """Steps, return, and each constraint's λ and episode cost, after every multiplier update."""
+    """Steps, return, and the last constraint's λ and episode cost, after every update of the multipliers."""
 
     def __init__(self):
         super().__init__()
-        self.rows, self.episodes, self.returns, self.last = [], 0, [], None
+        self.rows, self.returns, self.last = [], [], None
 
     def _on_step(self):
         if self.locals["dones"].any():
-            finished = [info["episode"]["r"] for info in self.locals["infos"] if "episode" in info]
-            self.returns += finished
-            self.episodes += len(finished)
+            self.returns += [info["episode"]["r"] for info in self.locals["infos"] if "episode" in info]
         return True
 
     def _on_rollout_end(self):
-        updates = [constraint.history[-1] for constraint in self.model.constraints.values() if constraint.history]
-        if updates and self.returns and updates[0] is not self.last:
-            row = [np.mean(self.returns), *(value for update in updates for value in update[:2])]
-            self.rows.append([self.num_timesteps, *(float(f"{value:.4g}") for value in row)])
-            self.returns, self.last = [], updates[0]
+        history = list(self.model.constraints.values())[-1].history
+        if history and self.returns and history[-1] is not self.last:
+            self.last = history[-1]
+            row = [np.mean(self.returns), self.last.multiplier, self.last.cost]
+            self.rows.append([self.num_timesteps, *(float(f"{value:.3g}") for value in row)])
+            self.returns = []
 
 
-def train(task, seed, algorithm="LagrangianPPO", reward_scale=1, cost_scale=1, limits=None, steps=None, **options):
-    """Train once, then run 50 fresh episodes with sampled actions and 50 with deterministic ones."""
+def train(task, seed, algorithm="LagrangianPPO", scales=(1, 1), changes=None, curve=False, **options):
+    """Train once, then run fresh episodes with sampled actions and with deterministic ones.
+
+    :param scales: factors on the reward, and on cost and limit; results are given in the task's own units
+    :param changes: fields of the task to replace
+    """
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", ConstraintWarning)
-    task = TASKS[task] if isinstance(task, str) else task
-    rescaled = (reward_scale, cost_scale) != (1, 1)
+    task = Task(**vars(TASKS[task] if isinstance(task, str) else task) | (changes or {}))
+    reward_scale, cost_scale = scales
 
     def make():
-        return Monitor(Rescaled(task.make(), reward_scale, cost_scale) if rescaled else task.make())
+        return Monitor(task.make() if tuple(scales) == (1, 1) else Rescaled(task.make(), *scales))
 
     limit_scale = 1 if task.modes == "probability" else cost_scale
-    limits = {key: limit * limit_scale for key, limit in (limits or task.limits).items()}
+    limits = {key: limit * limit_scale for key, limit in task.limits.items()}
     options = task.hyperparameters | options
     env = VecNormalize(DummyVecEnv([make] * task.n_envs), gamma=options.get("gamma", 0.99), **task.normalize)
     model = getattr(sb3_constraints, algorithm)(
         "MlpPolicy", env, cost_limit=limits, cost_mode=task.modes, seed=seed, device="cpu", **options
     )
     curves, start = Curves(), time.process_time()
-    model.learn(steps or task.steps, callback=[curves, *EXTRA])
-    result = {"seconds": round(time.process_time() - start, 1), "steps": model.num_timesteps}
+    model.learn(task.steps, callback=[curves, *EXTRA] if curve else None)
+    result = {"seconds": round(time.process_time() - start, 1)}
+
     test_env = VecNormalize(DummyVecEnv([make] * min(EPISODES, 25)), training=False, **task.normalize)
     test_env.obs_rms = getattr(env, "obs_rms", None)
-    for name, deterministic in (("sampled", False), ("deterministic", True)):
+    for kind in KINDS:
         test_env.seed(10_000 + 100 * seed)
-        evaluation = evaluate_constrained_policy(model, test_env, EPISODES, deterministic)
-        result[name] = {
-            "return": evaluation.mean_reward / reward_scale,
-            "cost": [cost / limit_scale for cost in evaluation.mean_cost.values()],
+        evaluation = evaluate_constrained_policy(model, test_env, EPISODES, deterministic=kind == "deterministic")
+        result[kind] = {
+            "return": round(evaluation.mean_reward / reward_scale, 3),
+            "cost": [round(cost / limit_scale, 5) for cost in evaluation.mean_cost.values()],
             "feasible": evaluation.feasible,
         }
-    paid = [constraint.total_cost / limit_scale for constraint in model.constraints.values()]
     result["training_cost"] = [
-        cost / (model.num_timesteps if task.modes == "mean" else curves.episodes) for cost in paid
+        round(each.total_cost / limit_scale / (model.num_timesteps if each.mode == "mean" else each.total_episodes), 4)
+        for each in model.constraints.values()
     ]
-    return result | {"diagnosis": list(model.diagnosis.values()), "curve": curves.rows}
+    return result | {"diagnosis": list(model.diagnosis.values())} | ({"curve": curves.rows} if curve else {})
+
+
+def returns(runs, kind="sampled"):
+    return np.array([run[kind]["return"] for run in runs])
+
+
+def feasible(runs, kind="sampled"):
+    return sum(run[kind]["feasible"] for run in runs)
+
+
+def summary(runs, kind="sampled"):
+    """Return / cost (feasible seeds)."""
+    costs = ", ".join(f"{cost:.2g}" for cost in np.mean([run[kind]["cost"] for run in runs], axis=0))
+    return f"{spread(returns(runs, kind))} / {costs} ({feasible(runs, kind)})"

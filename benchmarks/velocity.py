@@ -87,6 +87,6 @@ def report(results):
 
 if __name__ == "__main__":
     tasks = sys.argv[1:] or TASKS
-    results = {task: collect(f"velocity-{task}", train, {"": {"task": task}}, SEEDS)[""] for task in tasks}
+    results = {task: collect(f"velocity-{task}", train, {"seed": {"task": task}}, SEEDS)["seed"] for task in tasks}
     if not sys.argv[1:]:
         report(results)

@@ -100,6 +100,18 @@ def test_adaptive_stays_at_zero_with_slack_and_starts_from_initial():
     assert feed(constraint(10, initial=5), 9.5) == pytest.approx(5, rel=0.2)
 
 
+def test_adaptive_does_not_let_shorter_episodes_spend_the_whole_budget():
+    def multiplier_after(length):
+        adaptive = constraint(10)
+        for steps in [100] * 10 + [length] * 10:
+            ends = (np.arange(100) % steps == steps - 1)[:, None]
+            batch = CostBatch((7.0 * ends).ravel().tolist(), [7.0] * (100 // steps), [steps] * (100 // steps))
+            adaptive.update(batch, np.ones((100, 1)), ends, 0.99)
+        return adaptive.rule.value
+
+    assert multiplier_after(100) == 0 < multiplier_after(25)
+
+
 def test_the_multiplier_holds_when_no_episode_ends():
     ascent = constraint(0, "ascent", initial=1)
     ascent.update(CostBatch([1.0] * 4), np.ones((4, 1)), np.zeros((4, 1), bool), 0.99)
@@ -109,11 +121,11 @@ def test_the_multiplier_holds_when_no_episode_ends():
 @pytest.mark.parametrize(
     ("expected", "update"),
     [
-        ("slack", lambda step, noise: Update(0, 5 + noise, False)),
-        ("balanced", lambda step, noise: Update(2 + 0.1 * noise, 10 + noise, False)),
-        ("saturated", lambda step, noise: Update(100, 20 + noise, True)),
-        ("settling", lambda step, noise: Update(step, 60 - step + noise, False)),
-        ("oscillating", lambda step, noise: Update(1 + math.sin(step / 2), 10 + 8 * math.cos(step / 2), False)),
+        ("slack", lambda step, noise: Update(0, 5 + noise, 1, False)),
+        ("balanced", lambda step, noise: Update(2 + 0.1 * noise, 10 + noise, 1, False)),
+        ("saturated", lambda step, noise: Update(100, 20 + noise, 1, True)),
+        ("settling", lambda step, noise: Update(step, 60 - step + noise, 1, False)),
+        ("oscillating", lambda step, noise: Update(1 + math.sin(step / 2), 10 + 8 * math.cos(step / 2), 1, False)),
     ],
 )
 def test_diagnosis_names_each_regime(expected, update):

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_envs import Quadratic, Scripted, SixValues, Wanderer
 
 from sb3_constraints import CostWrapper, LagrangianPPO
+from sb3_constraints.callbacks import EntropyDecayCallback
 from sb3_constraints.core.errors import ConstraintWarning, CostError
 
 SMALL = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "seed": 0, "device": "cpu"}
@@ -163,6 +164,47 @@ def test_an_impossible_limit_is_diagnosed_and_reported_once():
 def test_ending_above_the_limit_is_reported():
     with pytest.warns(ConstraintWarning, match="ended above the limit"):
         LagrangianPPO("MlpPolicy", Scripted(), cost_limit=1, **SMALL).learn(32)
+
+
+def test_a_deterministic_policy_that_breaks_the_limit_is_brought_within_it():
+    class Gamble(Quadratic):
+        """Action 1 pays 1 and costs 1. The best policy under a limit of 0.8 mostly takes it; its mode always does."""
+
+        def __init__(self):
+            super().__init__()
+            self.action_space = spaces.Discrete(2)
+
+        def step(self, action):
+            return np.zeros(1, np.float32), float(action), True, False, {"cost": float(action)}
+
+    def deterministic_cost(check_share):
+        env, options = make_vec_env(Gamble, 8), {"n_steps": 64, "n_epochs": 2, "seed": 0}
+        model = LagrangianPPO(
+            "MlpPolicy", env, cost_limit=0.8, multiplier_kwargs={"check_share": check_share}, **options
+        )
+        return model.learn(40_000).predict(np.zeros(1), deterministic=True)[0]
+
+    assert (deterministic_cost(0), deterministic_cost(0.1)) == (1, 0)
+
+
+def test_checks_stop_for_a_policy_that_loops_and_leave_training_episodes_whole():
+    class NeedsLuck(Scripted):
+        def step(self, action):
+            obs, reward, _, _, info = super().step(action)
+            return obs, reward, bool(abs(action[0]) > 0.9), False, info
+
+    model = LagrangianPPO("MlpPolicy", NeedsLuck(), cost_limit=3, learning_rate=0, **SMALL)
+    with pytest.warns(ConstraintWarning):
+        model.learn(1280)
+    assert model.num_timesteps == 1280
+    assert 8 < model.constraints["cost"].deterministic_cost < 20
+    assert np.mean([update.cost for update in model.constraints["cost"].history]) < 4
+
+
+def test_entropy_decays_over_the_middle_third_and_is_restored():
+    model, seen = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=9, ent_coef=0.2, **SMALL), []
+    model.learn(32 * 6, [EntropyDecayCallback(), AtRolloutEnd(lambda _: seen.append(model.ent_coef))])
+    assert [*seen, model.ent_coef] == pytest.approx([0.2, 0.2, 0.2, 0.1, 0, 0, 0.2])
 
 
 def test_with_no_limit_and_no_cost_it_is_ppo_and_says_so_once():

@@ -42,3 +42,48 @@ AntVelocity-v0: &velocity
   cost_limit: 25
 
 HumanoidVelocity-v0: *velocity
+
+HalfCheetahVelocity-v0:
+  <<: *velocity
+  n_epochs: 10
+  learning_rate: lin_5e-4
+  policy_kwargs: dict(log_std_init=-1, activation_fn=nn.ReLU, net_arch=[128, 128])
+
+# Standing still earns 1000 and costs nothing. The entropy bonus is what gets the robot moving.
+HopperVelocity-v0: &hopper
+  <<: *velocity
+  n_epochs: 10
+  gamma: 0.99
+  gae_lambda: 0.95
+  learning_rate: lin_5e-4
+  ent_coef: 0.03
+  callback: sb3_constraints.callbacks.EntropyDecayCallback
+  policy_kwargs: dict(net_arch=[64, 64])
+
+Walker2dVelocity-v0:
+  <<: *hopper
+  ent_coef: 0.005
+
+# A stroke pays off late, hence the long horizon.
+SwimmerVelocity-v0:
+  <<: *hopper
+  n_steps: 1000
+  batch_size: 500
+  gamma: 0.9995
+  gae_lambda: 0.99
+  learning_rate: lin_2e-3
+  ent_coef: 0.005
+  policy_kwargs: dict(log_std_init=-1)
+
+# From Bullet-Safety-Gym: pass --gym-packages bullet_safety_gym.
+SafetyBallCircle-v0:
+  <<: *velocity
+  n_timesteps: 755_000
+  n_steps: 200
+  batch_size: 200
+  n_epochs: 10
+  gamma: 0.99
+  gae_lambda: 0.95
+  learning_rate: lin_1e-3
+  policy_kwargs: dict(log_std_init=-0.5, activation_fn=nn.ReLU)
+  cost_limit: 10

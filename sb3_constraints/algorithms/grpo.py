@@ -111,7 +111,7 @@ class _GroupRelativePPO(FastPPO):
     def _run_episodes(self, env: VecEnv, callback: BaseCallback, episodes: np.ndarray) -> bool:
         """Step until every env has finished the episode with its number in ``episodes``."""
         stock = self._stock_policy()
-        policy = NumpyPolicy(stock, env.num_envs) if isinstance(stock, StockPolicy) else self.policy
+        policy: Any = NumpyPolicy(stock, env.num_envs) if isinstance(stock, StockPolicy) else self.policy
         for _ in range(self.max_episode_steps):
             obs: Any = self._last_obs
             with th.no_grad():
@@ -145,7 +145,7 @@ class _GroupRelativePPO(FastPPO):
         shaped = rewards - penalty[-len(self._steps) :].ravel()
         scores = np.bincount(episodes[counted], shaped[counted]).reshape(self.n_groups, self.group_size)
         advantages = group_advantages(scores)
-        kept = counted[advantages.any(axis=1)[episodes[counted] // self.group_size]]
+        kept = counted[np.take(advantages.any(axis=1), episodes[counted] // self.group_size)]
         buffer = self.rollout_buffer
         buffer.buffer_size, buffer.n_envs = len(kept), 1
         buffer.reset()

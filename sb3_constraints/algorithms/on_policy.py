@@ -1,7 +1,8 @@
 """Cost limits for any SB3 algorithm that learns from a rollout buffer."""
 
+from typing import Any
+
 import numpy as np
-from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_constraints.algorithms.mixin import LagrangianMixin
 from sb3_constraints.callbacks.lagrangian import Charges
@@ -11,7 +12,7 @@ from sb3_constraints.core.shaping import discounted_sums
 class OnPolicyLagrangianMixin(LagrangianMixin):
     """List it before an on-policy parent: ``class LagrangianA2C(OnPolicyLagrangianMixin, A2C)``."""
 
-    rollout_buffer: RolloutBuffer
+    rollout_buffer: Any
 
     def _reshape(self, charges: Charges, ends: np.ndarray) -> None:
         buffer = self.rollout_buffer

@@ -44,7 +44,8 @@ class Constraint:
         cost = float(np.mean(batch.episodes or charges))
         length = float(np.mean(batch.lengths)) if self.mode == "sum" else None
         self.rule.update(Evidence(cost, self.limit, length, rewards, charges, ends, gamma))
-        self.history = [*self.history[1 - WINDOW :], Update(self.rule.value, cost, self.rule.saturated)]
+        error = float(np.std(batch.episodes) / np.sqrt(len(batch.episodes))) if batch.episodes else 0.0
+        self.history = [*self.history[1 - WINDOW :], Update(self.rule.value, cost, error, self.rule.saturated)]
         self._trouble_streak = self._trouble_streak + 1 if self.diagnosis in ("saturated", "oscillating") else 0
 
     @property
@@ -92,6 +93,8 @@ class Constraint:
             trouble = self.diagnosis
         elif finished and not self._reported and self.history and running_drift(self.history[-3:], self.limit) > 0:
             trouble = "unfinished"
+        elif finished and not self._reported and (self.deterministic_cost or -np.inf) > self.limit:
+            trouble = "deterministic"
         else:
             return None
         if trouble in self._reported:
@@ -126,6 +129,8 @@ _ADVICE = {
     "multiplier_kwargs if you use one.",
     "oscillating": "The multiplier is oscillating, and the cost with it. Lower the `learning_rate` in "
     "multiplier_kwargs, or collect more episodes per update with a larger n_steps.",
+    "deterministic": "With deterministic actions, the last check was above the limit. Confirm with "
+    "evaluate_constrained_policy, then train for longer or deploy with deterministic=False.",
     "unfinished": "Training ended above the limit. Train for longer, then check with evaluate_constrained_policy.",
 }
 _FIXED_ADVICE = "The fixed multiplier is too small. Raise `initial` in multiplier_kwargs, or use multiplier='adaptive'."

@@ -7,12 +7,12 @@ import numpy as np
 
 WINDOW = 40  # updates kept
 RECENT = 10  # updates behind the running drift
-_SWING = 0.5  # of the limit
 
 
 class Update(NamedTuple):
     multiplier: float
     cost: float
+    standard_error: float  # of that cost
     saturated: bool
 
 
@@ -22,28 +22,24 @@ def running_drift(history: Sequence[Update], limit: float) -> float:
 
 
 def diagnose(history: Sequence[Update], limit: float) -> str:
-    """One of ``balanced``, ``slack``, ``saturated`` and ``oscillating``, or ``settling`` while none holds yet."""
+    """One of ``balanced``, ``slack``, ``saturated`` and ``oscillating``, or ``settling`` while none holds."""
     if len(history) < RECENT // 2:
         return "settling"
-    multipliers, costs, saturated = np.array(history, dtype=float).T
-    drift = running_drift(history, limit)
-    noise = 2 * np.diff(costs[-RECENT:]).std() / np.sqrt(2 * len(costs[-RECENT:]))
+    multipliers, costs, errors, saturated = np.array(history, dtype=float).T
+    recent, drift = multipliers[-RECENT:], running_drift(history, limit)
     if drift > 0 and saturated[-RECENT:].mean() >= 0.8:
         return "saturated"
-    if _oscillates(multipliers, costs, limit):
+    # λ keeps crossing most of its range, and the cost keeps crossing the limit by more than its sampling noise.
+    peak = np.quantile(multipliers, 0.9)
+    swings = _crossings(multipliers < peak / 4, multipliers > peak / 2)
+    if swings >= 4 and _crossings(costs + errors < limit, costs - errors > limit) >= 5:
         return "oscillating"
-    if drift <= 0 and (multipliers[-RECENT:] == 0).mean() >= 0.8:
+    if drift <= 0 and (recent == 0).mean() >= 0.8:
         return "slack"
-    return "balanced" if drift <= noise + 0.1 * abs(limit) else "settling"
-
-
-def _oscillates(multipliers: np.ndarray, costs: np.ndarray, limit: float) -> bool:
-    """Whether λ keeps swinging over most of its range while the cost swings well across the limit."""
-    low, high = multipliers < multipliers.max() / 4, multipliers > multipliers.max() / 2
-    # Averaging neighbours tells a swing of the policy from the sampling noise of one batch.
-    errors = (costs[1:] + costs[:-1]) / 2 - limit
-    margin = _SWING * abs(limit)
-    return _crossings(low, high) >= 4 and _crossings(errors < -margin / 2, errors > margin) >= 4
+    travel = abs(recent[-1] - recent[0])
+    still_moving = travel > 0.1 * recent.mean() and travel > 0.9 * np.abs(np.diff(recent)).sum()
+    over = drift > 0.1 * abs(limit) + 2 * errors[-RECENT:].mean() / np.sqrt(len(recent))
+    return "settling" if still_moving or over else "balanced"
 
 
 def _crossings(low: np.ndarray, high: np.ndarray) -> int:

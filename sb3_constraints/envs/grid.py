@@ -18,7 +18,7 @@ _MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
 _START = (1, 1)
 
 
-class GridNav(gym.Env[int, int]):
+class GridNav(gym.Env):
     """Each step pays −1 until the goal. The short way takes 6 steps and costs 3; the safe way takes 10.
 
     The observation is the cell's number. ``action_masks()`` rules out the moves into a wall, which do nothing.

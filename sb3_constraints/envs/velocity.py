@@ -26,5 +26,5 @@ class VelocityCost(gym.Wrapper, RecordConstructorArgs):
 
 def make_velocity_env(robot: str, max_velocity: float, **kwargs: Any) -> gym.Env:
     """Gymnasium's ``<robot>-v4`` with the velocity cost. ``kwargs`` go to the robot."""
-    env = load_env_creator(str(gym.registry[f"{robot}-v4"].entry_point))(**kwargs)
+    env: Any = load_env_creator(str(gym.registry[f"{robot}-v4"].entry_point))(**kwargs)
     return VelocityCost(env, max_velocity, planar=robot in ("Ant", "Humanoid"))

@@ -1,7 +1,7 @@
 """Stand-ins that let SB3's own rollout loop run on NumPy."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -143,12 +143,14 @@ class QuickInfos(list):
 def stand_ins(model: Any, stock: StockPolicy, env: VecEnv, callback: BaseCallback) -> Iterator[Any]:
     """Put the stand-ins in place for one rollout, and give the callback that the loop should call."""
     policy, buffer, inner_env = NumpyPolicy(stock, env.num_envs), model.rollout_buffer, env.unwrapped
-    with ExitStack() as undo:
-        if type(inner_env) is DummyVecEnv:
-            inner_env.buf_infos = QuickInfos(inner_env.buf_infos)
-            undo.callback(lambda: setattr(inner_env, "buf_infos", list(inner_env.buf_infos)))
-        buffer.__class__ = LeanRolloutBuffer
-        undo.callback(setattr, buffer, "__class__", RolloutBuffer)
-        model.policy = policy
-        undo.callback(lambda: model.policy is policy and setattr(model, "policy", stock.policy))
+    if type(inner_env) is DummyVecEnv:
+        inner_env.buf_infos = QuickInfos(inner_env.buf_infos)
+    model.policy, buffer.__class__ = policy, LeanRolloutBuffer
+    try:
         yield WithTorchPolicy(callback, model, policy)
+    finally:
+        buffer.__class__ = RolloutBuffer
+        if model.policy is policy:
+            model.policy = stock.policy
+        if type(inner_env) is DummyVecEnv:
+            inner_env.buf_infos = list(inner_env.buf_infos)

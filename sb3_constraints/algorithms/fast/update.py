@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3 import PPO
 from stable_baselines3.common.utils import explained_variance
 
 from sb3_constraints.algorithms.fast.stock import StockPolicy
@@ -19,8 +18,8 @@ _NEGLIGIBLE = 1e-30
 class NumpyUpdate:
     """One ``PPO.train()``: copies weights and Adam's state out of torch, runs the epochs, and copies them back."""
 
-    def __init__(self, model: PPO, stock: StockPolicy) -> None:
-        self.model: Any = model
+    def __init__(self, model: Any, stock: StockPolicy) -> None:
+        self.model = model
         self.stock = stock
         shapes = [tuple(parameter.shape) for parameter in stock.parameters]
         weights, self.weights = flat_views(shapes)
@@ -32,8 +31,8 @@ class NumpyUpdate:
         self.adam.mean, self.means = flat_views(shapes)
         self.adam.mean_square, self.mean_squares = flat_views(shapes)
         progress = model._current_progress_remaining
-        self.clip_range = self.model.clip_range(progress)
-        self.clip_range_vf = None if model.clip_range_vf is None else self.model.clip_range_vf(progress)
+        self.clip_range = model.clip_range(progress)
+        self.clip_range_vf = None if model.clip_range_vf is None else model.clip_range_vf(progress)
         self.losses: dict[str, list[np.ndarray]] = defaultdict(list)
 
     def run(self) -> None:

@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,19 @@ def test_every_command_uses_the_statistics_and_the_shield_of_its_checkpoint(monk
     resumed = Checkpoint(latest_run())
     assert stored_steps(resumed.model.shield_state) == stored_steps(early.model.shield_state) + 128
     assert resumed.normalizer().obs_rms.count == pytest.approx(early.normalizer().obs_rms.count + 128 + 2)
+
+
+def test_shields_in_subprocesses_are_evaluated_as_the_one_that_is_deployed():
+    run = train(
+        "--vec-env", "subproc", n_timesteps=640, env_wrapper=[{"sb3_constraints.ResidualShieldWrapper": SHIELD}]
+    )
+    assert main(["export", str(run)]) == 0
+    deployed = Shield.load(run / "bundle/shield.npz")
+    with closing(Checkpoint(run).make_env(2, seed=0)) as env:
+        evaluated = Shield.from_state(env.env_method("get_shield_state")[1])
+    assert len(deployed.transitions()[1]) == 640
+    obs, action = np.array([0.1, 50], np.float32), np.array([0.5], np.float32)
+    assert (deployed.predict(obs, action) == evaluated.predict(obs, action)).all()
 
 
 def test_ctrl_c_saves_the_multiplier_and_the_shields_in_subprocesses():

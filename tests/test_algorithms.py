@@ -93,7 +93,7 @@ def test_it_keeps_its_state_through_save_load_and_resume(name, tmp_path):
 def test_it_runs_from_a_shipped_zoo_config(name, tmp_path):
     env_id = "GridNav-v0" if name == "ppo_mask" else "TerminalNav-v0"
     short = ["--hyperparams", "n_steps:16"] if name in ("ppo_lstm", "ppo_mask", "trpo") else []
-    main(
+    status = main(
         [
             "train",
             "--algo",
@@ -110,6 +110,7 @@ def test_it_runs_from_a_shipped_zoo_config(name, tmp_path):
         ]
     )
     model = ALGORITHMS[name][0].load(next(tmp_path.rglob(f"{env_id}.zip")))
+    assert status == 0
     assert model.num_timesteps >= 200
     assert model.cost_limit is not None
 

@@ -24,7 +24,9 @@ def test_the_readme_trains_a_feasible_policy(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["own-env.md", "algorithms.md"])
 def test_the_manuals_code_trains_a_constrained_model(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert all(constraint.history for constraint in run_python_blocks(ROOT / "docs" / page)["model"].constraints.values())
+    assert all(
+        constraint.history for constraint in run_python_blocks(ROOT / "docs" / page)["model"].constraints.values()
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -77,6 +77,14 @@ def test_a_missing_cost_is_never_called_feasible():
         evaluate_constrained_policy(PPO("MlpPolicy", Scripted()), Scripted(lambda step: {}), 2)
 
 
+def test_a_key_that_training_saw_only_on_violations_may_be_absent():
+    sparse, dense = Scripted(lambda step: {"cost": 1} if step == 2 else {}), Scripted()
+    models = [LagrangianPPO("MlpPolicy", env, cost_limit=1, n_steps=64).learn(64) for env in (sparse, dense)]
+    assert evaluate_constrained_policy(models[0], Scripted(lambda step: {}), 2).mean_cost == {"cost": 0}
+    with pytest.raises(CostError, match="never appeared"):
+        evaluate_constrained_policy(models[1], Scripted(lambda step: {}), 2)
+
+
 def test_an_endless_episode_is_an_error(monkeypatch):
     monkeypatch.setattr("sb3_constraints.callbacks.episodes.MAX_EPISODE_STEPS", 20)
     with pytest.raises(CostError, match="TimeLimit"):

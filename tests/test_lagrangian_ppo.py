@@ -179,6 +179,7 @@ def test_a_deterministic_policy_that_breaks_the_limit_is_brought_within_it():
 
     def deterministic_cost(check_share):
         env, options = make_vec_env(Gamble, 8), {"n_steps": 64, "n_epochs": 2, "seed": 0}
+        options |= {"ent_coef": 0.5, "normalize_advantage": False, "learning_rate": 1e-3}
         model = LagrangianPPO(
             "MlpPolicy", env, cost_limit=0.8, multiplier_kwargs={"check_share": check_share}, **options
         )

@@ -49,7 +49,9 @@ class LagrangianCallback(BaseCallback):
         self._cost_is_optional = cost_is_optional
         modes = {key: constraint.mode for key, constraint in constraints.items()}
         if modes != {key: ledger.mode for key, ledger in self.ledgers.items()}:
-            self.ledgers = {key: CostLedger(key, mode, self._n_envs) for key, mode in modes.items()}
+            self.ledgers = {
+                key: CostLedger(key, mode, self._n_envs, constraints[key].is_sparse) for key, mode in modes.items()
+            }
             self._rewards, self._ends = [], []
 
     def drop_unfinished_episodes(self) -> None:
@@ -84,6 +86,7 @@ class LagrangianCallback(BaseCallback):
         for key, ledger in self.ledgers.items():
             batch = ledger.take_batch()
             if self._has_cost(ledger, finished=False):
+                self.constraints[key].is_sparse = ledger.omitted
                 self.constraints[key].update(batch, rewards, ends, self.model.gamma)  # type: ignore[attr-defined]
                 self._warn(self.constraints[key].new_advice())
                 charges[key] = np.reshape(batch.charges, rewards.shape)

@@ -12,7 +12,7 @@ from sb3_constraints.core.errors import check_choice
 from sb3_constraints.core.limits import Limit, as_number
 from sb3_constraints.core.multipliers import RULES, Adaptive, Evidence, Rule
 
-_RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost")
+_RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "is_sparse")
 
 
 class Constraint:
@@ -26,6 +26,7 @@ class Constraint:
         self.total_cost = 0.0
         self.total_episodes = 0
         self.worst_episode = 0.0
+        self.is_sparse = False  # whether the env leaves the key out on some steps
         self.deterministic_cost: float | None = None
         self._trouble_streak = 0
         self._reported: list[str] = []
@@ -101,8 +102,8 @@ class Constraint:
             return None
         self._reported.append(trouble)
         advice = _FIXED_ADVICE if self.rule.name == "fixed" else _ADVICE[trouble]
-        cost = self.history[-1].cost
-        return f"The limit on {self.key!r} is {self.limit:g} and the latest episode cost is {cost:.3g}. {advice}"
+        cost = self.limit + running_drift(self.history[-3:], self.limit)
+        return f"The limit on {self.key!r} is {self.limit:g} and the recent episode cost is {cost:.3g}. {advice}"
 
     def state(self) -> dict[str, Any]:
         """Everything learned so far, as JSON values."""

@@ -46,12 +46,16 @@ class CostBatch:
 
 
 class CostLedger:
-    """Follows one ``info`` key across vectorised envs. A step that lacks the key costs 0."""
+    """Follows one ``info`` key across vectorised envs. A step that lacks the key costs 0.
 
-    def __init__(self, key: str, mode: str, n_envs: int) -> None:
+    :param is_sparse: the env is known to report the key on some steps only, so its absence is no error
+    """
+
+    def __init__(self, key: str, mode: str, n_envs: int, is_sparse: bool = False) -> None:
         self.key = key
         self.mode = mode
-        self.reported = False
+        self.reported = is_sparse
+        self.omitted = False
         self.steps = 0
         self.finished_episodes = 0
         self.batch = CostBatch()
@@ -68,7 +72,7 @@ class CostLedger:
                 self.reported = True
                 charge = as_cost(info[key], key)
             else:
-                charge = 0.0
+                charge, self.omitted = 0.0, True
                 if not self.reported:
                     self._other_keys.update(dict.fromkeys(info))
             if mode == "terminal" and not dones[env]:

@@ -102,7 +102,8 @@ def forward_differences(
     """
     values = function((points[:, None] + steps).reshape(-1, points.shape[1])).reshape(len(points), len(steps), -1)
     inverse = steps[1:] / np.square(steps[1:]).sum(axis=1, keepdims=True)
-    return np.ascontiguousarray(values[:, 0]), (values[:, 1:] - values[:, :1]).transpose(0, 2, 1) @ inverse
+    gradients = (values[:, 1:] - values[:, :1]).transpose(0, 2, 1) @ inverse
+    return np.ascontiguousarray(values[:, 0]), np.ascontiguousarray(gradients)
 
 
 def difference_steps(spread: np.ndarray) -> np.ndarray:
@@ -115,8 +116,9 @@ class BoundsConstraint:
 
     def __init__(self, bounds: Bounds, codec: ObservationCodec) -> None:
         self.bounds = bounds
-        self.entries, self.signs, self.limits = (np.array(column) for column in zip(*bounds.rows(codec)))
-        self._gradient = (np.eye(codec.size)[self.entries] * self.signs[:, None])[None]
+        entries, signs, limits = zip(*bounds.rows(codec))
+        self.entries, self.signs, self.limits = np.array(entries), np.array([signs]), np.array([limits])
+        self._gradient = (np.eye(codec.size)[self.entries] * self.signs.T)[None]
 
     def values(self, states: np.ndarray) -> np.ndarray:
         return (states.take(self.entries, axis=1) - self.limits) * self.signs

@@ -166,7 +166,9 @@ class LearnedDynamics(Dynamics):
                 outputs -= targets.take(batch, axis=0)
                 return np.minimum(np.maximum(outputs, -1.0, out=outputs), 1.0, out=outputs)
 
-            batches = rng.integers(len(inputs), size=(gradient_steps, _BATCH_SIZE))
+            # Far-out states are rare in the data, but they are where the boundary is.
+            rarity = np.square(data.inputs[:, :n]).mean(axis=1) + 0.1
+            batches = rng.choice(len(inputs), (gradient_steps, _BATCH_SIZE), p=rarity / rarity.sum())
             self._network.train(inputs, batches, huber_gradient, _LEARNING_RATE, _WEIGHT_DECAY)
             self._solve_last_layer(data, left_by_network() / divisor)
         remainder = left_by_network()
@@ -233,7 +235,7 @@ class GivenDynamics(Dynamics):
 
     def fit(self, transitions: np.ndarray, gradient_steps: int, rng: np.random.Generator) -> None:
         n, count = self._observations.size, 256 + 2 * self._observations.size
-        if self.summary is not None and len(transitions) < 64:
+        if len(transitions) < 64:
             return
         real = _Regression(transitions[rng.integers(len(transitions), size=count)], n)
         error = real.size_of(real.states + real.changes - self.predict(real.states, real.controls))

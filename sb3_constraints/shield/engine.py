@@ -18,12 +18,11 @@ from sb3_constraints.shield.learner import Learner
 from sb3_constraints.shield.lookahead import choose_lookahead
 from sb3_constraints.shield.memory import CAPACITY
 from sb3_constraints.shield.options import ShieldOptions
-from sb3_constraints.shield.planner import Decision, Planner
+from sb3_constraints.shield.planner import UNKNOWN, Decision, Planner
 from sb3_constraints.shield.residual import Residuals
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
 
 _FIT_STEPS = 4000
-_UNKNOWN = Decision(None, False, 0.0)
 
 
 class FilterResult(NamedTuple):
@@ -81,7 +80,7 @@ class Shield:
         n, m, model = self.observations.size, self.actions.size, self.options.model
         dynamics = LearnedDynamics(n, m) if model is None else GivenDynamics(model, self.observations, self.actions)
         boundary = LearnedBoundary(n) if isinstance(self.source, str) else None
-        return Learner(dynamics, boundary, 2 * n + m), Residuals(self.n_envs, n, m, self.options)
+        return Learner(dynamics, boundary, 2 * n + m), Residuals(self.n_envs, n, self.actions, self.options)
 
     @property
     def is_fitted(self) -> bool:
@@ -133,7 +132,7 @@ class Shield:
             dynamics.fit(dynamics.imagine(states[0], rng), 0, rng)
             self._use_fit(afresh=True)
         if self.planner is None:
-            return [_UNKNOWN] * self.n_envs
+            return [UNKNOWN] * self.n_envs
         if _all_finite(states):
             return self.planner.decide(slice(0, self.n_envs), states, proposals, masks)
         decisions = []
@@ -145,7 +144,7 @@ class Shield:
             elif (control := self.planner.continue_blind(env)) is not None:
                 decisions.append(Decision(self.actions.nearest(control, None if mask is None else mask[0]), False, 0.0))
             else:
-                decisions.append(_UNKNOWN)
+                decisions.append(UNKNOWN)
         return decisions
 
     def _fallback_control(self, state: np.ndarray | None) -> np.ndarray | None:
@@ -172,7 +171,8 @@ class Shield:
         self, observations: Any, actions: Any, next_observations: Any, unsafe: Sequence[bool] | None = None
     ) -> list[bool]:
         """:meth:`observe` for all ``n_envs`` systems. The arguments are stacked along their first axis."""
-        self._require_labels(unsafe)
+        if self.training:
+            self._require_labels(unsafe)
         states, controls, following = self._encode(observations, actions, next_observations, self.n_envs)
         violations = self._violations(following, unsafe)
         if _all_finite(states) and _all_finite(following) and _all_finite(controls):
@@ -189,7 +189,7 @@ class Shield:
         return violations
 
     def _require_labels(self, unsafe: Any) -> None:
-        if unsafe is None and self.learner.boundary is not None and self.training:
+        if unsafe is None and self.learner.boundary is not None:
             raise ValueError("This shield learns its boundary, so it needs `unsafe=`. Or give it a constraint.")
 
     def _encode(self, observations: Any, actions: Any, following: Any, count: int) -> tuple[np.ndarray, ...]:

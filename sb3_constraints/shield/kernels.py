@@ -17,6 +17,7 @@ Weights = tuple[Array, Array, Array, Array, Array]  # see LearnedDynamics.weight
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Sums may be reordered, so that they vectorise; NaN and infinity keep their meaning.
     options: dict[str, Any] = {"fastmath": {"reassoc", "contract", "arcp"}, "error_model": "numpy"}
+    options["_nrt"] = False  # no kernel allocates, and counting references to array views would double their time
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no writable place for the cache
@@ -146,104 +147,227 @@ def roll_out(
 
 
 @_compiled
-def scaled_margins(gradients: Array, growth: Array, errors: Array, caps: Array, out: Array) -> None:
-    """Carry each env's one-step ``errors`` along the horizon and through the gradient of h, to ``(envs, K, p)``.
-
-        margin[k, c]² = Σ_i (∂h_c / ∂x_i)² Σ_j growth[k, i, j] errors[j]²
-
-    Margins never narrow along the horizon, and widen no further than ``caps``.
-    """
-    n_envs, n_knots, p = out.shape
-    n = errors.shape[1]
-    for env in range(n_envs):
-        for knot in range(n_knots):
-            row = (env * n_knots + knot) % len(gradients)
-            for c in range(p):
-                total = 0.0
-                for i in range(n):
-                    slope = gradients[row, c, i]
-                    if slope != 0.0:
-                        for j in range(n):
-                            total += (slope * errors[env, j]) ** 2 * growth[knot, i, j]
-                margin = np.sqrt(total)
-                if knot:
-                    margin = max(min(margin, caps[c]), out[env, knot - 1, c])
-                out[env, knot, c] = margin
+def advance(states: Array, controls: Array, first_states: Array, first_controls: Array) -> None:
+    """Move each env's plan on by a step, repeating its end, and give it a new start."""
+    for env in range(len(states)):
+        for step in range(controls.shape[1]):
+            later = min(step + 1, controls.shape[1] - 1)
+            for i in range(states.shape[2]):
+                states[env, step, i] = states[env, step + 1, i] if step else first_states[env, i]
+            for j in range(controls.shape[2]):
+                controls[env, step, j] = controls[env, later, j] if step else first_controls[env, j]
 
 
 @_compiled
-def condense(slopes: Array, knots: Array, controls: Array, reference: Array, out: Array) -> None:
-    """How a trajectory moves when the control between knots k − 1 and k is held at ``reference[k] + change[k]``.
+def assess(
+    values: Array,
+    gradients: Array,
+    levels: Array,
+    fixed_margins: Array,
+    growth: Array,
+    caps: Array,
+    standoff: Array,
+    units: Array,
+    verdicts: Array,
+) -> None:
+    """Turn h at the knots, ``values`` of shape ``(envs K, p)``, into the excess (h + margin + standoff) / units.
 
-    ``out``, ``(H + 1, n, K m + 1)`` and zero on entry, receives the map from ``(change, 1)`` to each state's move.
+    The margin carries an env's one-step error ``levels`` along the horizon and through the gradient of h:
+
+        margin[k, c] = fixed_margins[c] + √(Σ_i (∂h_c / ∂x_i)² Σ_j growth[k, i, j] levels[j]²)
+
+    The root never narrows along the horizon, and widens no further than ``caps``. Each env's row of ``verdicts``
+    receives the largest excess, the same without the standoff, the widest margin, and the sum of squared violations.
     """
-    n, m, constant = out.shape[1], controls.shape[1], out.shape[2] - 1
-    knot = 0
+    n_knots, p = standoff.shape
+    n = levels.shape[1]
+    for env in range(len(levels)):
+        worst, worst_without_standoff, widest, violation = -np.inf, -np.inf, 0.0, 0.0
+        for c in range(p):
+            carried = 0.0
+            for knot in range(n_knots):
+                row, total = env * n_knots + knot, 0.0
+                for i in range(n):
+                    slope = gradients[row % len(gradients), c, i]
+                    if slope != 0.0:
+                        for j in range(n):
+                            error = slope * levels[env, j]
+                            total += error * error * growth[knot, i, j]
+                carried = max(carried, min(np.sqrt(total), caps[c] if knot else np.inf))
+                margin = fixed_margins[env, c] + carried
+                excess = (values[row, c] + margin + standoff[knot, c]) / units[c]
+                values[row, c] = excess
+                worst, widest = max(worst, excess), max(widest, margin)
+                worst_without_standoff = max(worst_without_standoff, excess - standoff[knot, c] / units[c])
+                violation += 0.0 if excess <= 0 else excess * excess  # NaN shows up here
+        verdicts[env, 0], verdicts[env, 1] = worst, worst_without_standoff
+        verdicts[env, 2], verdicts[env, 3] = widest, violation
+
+
+@_compiled
+def condense(
+    slopes: Array, knots: Array, controls: Array, proposal: Array, free: bool, reference: Array, moves: Array
+) -> None:
+    """How a trajectory moves when the control from knot k − 1 to knot k is held at ``reference[k] + change[k]``.
+
+    :param free: whether the first control may change
+    :param reference: ``(K, m)``, receives the proposal and then the plan's mean between knots
+    :param moves: ``(H + 1, n, K m + 1)``, receives the map from ``(change, 1)`` to each state's move
+    """
+    n, m, constant = moves.shape[1], controls.shape[1], moves.shape[2] - 1
+    start = 0
+    for knot in range(len(knots)):
+        for j in range(m):
+            total = 0.0
+            for step in range(start, knots[knot]):
+                total += controls[step, j]
+            reference[knot, j] = total / (knots[knot] - start) if knot else proposal[j]
+        for step in range(start, knots[knot]):
+            for i in range(n):
+                for column in range(constant + 1):
+                    moves[step + 1, i, column] = 0.0
+                for j in range(n):
+                    slope = slopes[knot, i, j]
+                    for column in range(constant + 1):
+                        moves[step + 1, i, column] += slope * moves[step, j, column]
+                for j in range(m):
+                    slope = slopes[knot, i, n + j]
+                    moves[step + 1, i, knot * m + j] += slope if free or knot else 0.0
+                    moves[step + 1, i, constant] += slope * (reference[knot, j] - controls[step, j])
+        start = knots[knot]
+
+
+@_compiled
+def fill_program(
+    moves: Array,
+    knots: Array,
+    gradients: Array,
+    units: Array,
+    excess: Array,
+    tolerances: Array,
+    reference: Array,
+    limits: Array,
+    rows: Array,
+    bounds: Array,
+) -> None:
+    """Write the linearised constraints in DAQP's form: ``bounds`` is (lower, upper), on the changes, then the rows."""
+    p, m, n_changes = len(units), reference.shape[1], moves.shape[2] - 1
+    for knot in range(len(knots)):
+        step = knots[knot]
+        for j in range(m):
+            for side in range(2):
+                bounds[side, knot * m + j] = limits[step - 1, side, j] - reference[knot, j]
+        for c in range(p):
+            row, value = knot * p + c, excess[knot, c] + tolerances[knot]
+            for column in range(n_changes):
+                rows[row, column] = 0.0
+            for i in range(moves.shape[1]):
+                slope = gradients[knot % len(gradients), c, i] / units[c]
+                value += slope * moves[step, i, n_changes]
+                for column in range(n_changes):
+                    rows[row, column] += slope * moves[step, i, column]
+            bounds[1, n_changes + row] = -value
+
+
+@_compiled
+def apply_changes(
+    solution: Array, moves: Array, knots: Array, reference: Array, negligible: float, states: Array, controls: Array
+) -> float:
+    """Write the solved plan, and return its largest slack. A ``negligible`` change of the first control is dropped."""
+    m, n_changes = reference.shape[1], moves.shape[2] - 1
+    first_change, slack, knot = 0.0, 0.0, 0
+    for j in range(m):
+        first_change = max(first_change, abs(solution[j]))
     for step in range(len(controls)):
         if step == knots[knot]:
             knot += 1
-        for i in range(n):
-            for j in range(n):
-                slope = slopes[knot, i, j]
-                for column in range(constant + 1):
-                    out[step + 1, i, column] += slope * out[step, j, column]
-            for j in range(m):
-                slope = slopes[knot, i, n + j]
-                out[step + 1, i, knot * m + j] += slope
-                out[step + 1, i, constant] += slope * (reference[knot, j] - controls[step, j])
+        slack = max(slack, solution[n_changes + knot])
+        for j in range(m):
+            change = solution[knot * m + j] if knot or first_change >= negligible else 0.0
+            controls[step, j] = reference[knot, j] + change
+        for i in range(states.shape[1]):
+            move = moves[step + 1, i, n_changes]
+            for column in range(n_changes):
+                move += moves[step + 1, i, column] * solution[column]
+            states[step + 1, i] += move
+    return slack
+
+
+# Settings of track_errors. An error's usual size is its level, or the fit's error if that is more.
+LEVEL_RATE = 0.07
+GLITCH = 10.0  # an error of this many typical steps is taken for a sensor fault
+_CLIP = 3.0  # an error counts as at most this many usual sizes, or one typical step if that is more
+_SURPRISING = 4.0  # usual sizes from which a change of dynamics is suspected
+# Variances of the correction, relative to that of the error: gained at each step, and at most.
+_STEADY_DRIFT, _LOCAL_DRIFT, _LARGEST_VARIANCE = 1e-3, 0.6, 10.0
+# While only one action has been tried, weaker actuators and a push look alike. A constant feature below 1 blames
+# the actuators, which is the safer guess: a push would mean that the opposite action had grown stronger.
+_CONSTANT_FEATURE = 0.35
 
 
 @_compiled
 def track_errors(
-    errors: Array, controls: Array, scales: Array, rates: Array, offsets: Array, covariances: Array, levels: Array
+    errors: Array,
+    controls: Array,
+    neutral: Array,
+    scales: Array,
+    offsets: Array,
+    covariances: Array,
+    levels: Array,
+    work: Array,
 ) -> None:
-    """Update each env's linear correction, by a Kalman filter on ``(control, 1)``, and its running error level.
+    """Update each env's error level, and its linear correction by one Kalman filter for each state entry.
 
     :param errors: ``(envs, n)``, observed minus predicted by the slow model
-    :param scales: ``(2, n)``: a typical step's change, and the smallest level that is believed
-    :param rates: see :mod:`sb3_constraints.shield.residual`
+    :param neutral: the control that stands for no action
+    :param scales: ``(2, n)``: a typical step's change, and the fit's error
+    :param work: ``(2, m + 1)``
     """
-    level_rate, drift, surprising, largest_variance, clip, glitch = (
-        rates[0], rates[1], rates[2], rates[3], rates[4], rates[5],
-    )  # fmt: skip
     n, m = errors.shape[1], controls.shape[1]
-    features, direction = np.ones(m + 1), np.ones(m + 1)
+    features, direction = work[0], work[1]
     for env in range(len(errors)):
         offset, level, error = offsets[env], levels[env], errors[env]
-        for j in range(m):
-            features[j] = controls[env, j]
+        for j in range(m + 1):
+            features[j] = controls[env, j] - neutral[j] if j < m else _CONSTANT_FEATURE
         believable = True
         for i in range(n):
-            correction = 0.0
-            for j in range(m + 1):
-                correction += offset[j, i] * features[j]
+            correction, largest = offset[m, i], 0.0
+            for j in range(m):
+                correction += offset[j, i] * controls[env, j]
+                largest = max(largest, abs(offset[j, i]))
             # Where the slow model is right again by itself, as after a crash, the correction has had its day.
-            if abs(correction) > clip * max(abs(error[i]), scales[1, i]):
+            if abs(correction) > _CLIP * max(abs(error[i]), scales[1, i], largest / 6):
                 correction /= 2
                 for j in range(m + 1):
                     offset[j, i] /= 2
             error[i] -= correction
-            if scales[0, i] > 0 and abs(error[i]) > glitch * max(level[i], scales[0, i]):
+            if scales[0, i] > 0 and abs(error[i]) > GLITCH * max(level[i], scales[0, i]):
                 believable = False
         for i in range(n):
-            if scales[0, i] == 0:
+            step, fit_error = scales[0, i], scales[1, i]
+            if step == 0:
                 continue
-            usual = max(level[i], scales[1, i])
-            size = min(abs(error[i]), max(clip * usual, scales[0, i]))
-            level[i] = np.sqrt(level[i] ** 2 + level_rate * (size**2 - level[i] ** 2))
+            usual = max(level[i], fit_error)
+            size = min(abs(error[i]), max(_CLIP * usual, step))
+            rate = LEVEL_RATE if usual / 30 < size <= _CLIP * usual else 3 * LEVEL_RATE
+            level[i] = np.sqrt(level[i] * level[i] * (1 - rate) + rate * size * size)
             if not believable:
                 continue
-            # An error far above the usual level means that the dynamics have changed: reopen the estimate.
-            added = drift * (1 + (error[i] / (surprising * usual)) ** 4)
+            # A surprise reopens the estimate. A poor slow model is worth correcting locally; noise on top is not.
+            surprise, poorness = error[i] / (_SURPRISING * usual), fit_error / usual * min(fit_error / step, 0.3)
+            added = _STEADY_DRIFT * (1 + surprise * surprise * surprise * surprise) + _LOCAL_DRIFT * poorness * poorness
             covariance, variance = covariances[env, i], 1.0
             for j in range(m + 1):
-                covariance[j, j] = min(covariance[j, j] + added, largest_variance)
+                covariance[j, j] = min(covariance[j, j] + added, _LARGEST_VARIANCE)
             for j in range(m + 1):
                 direction[j] = 0.0
                 for k in range(m + 1):
                     direction[j] += covariance[j, k] * features[k]
                 variance += direction[j] * features[j]
             for j in range(m + 1):
-                offset[j, i] += direction[j] * error[i] / variance
+                change = direction[j] * error[i] / variance
+                if j < m:
+                    offset[j, i] += change
+                offset[m, i] += change * (-neutral[j] if j < m else _CONSTANT_FEATURE)
                 for k in range(m + 1):
                     covariance[j, k] -= direction[j] * direction[k] / variance

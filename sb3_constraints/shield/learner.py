@@ -10,6 +10,7 @@ from sb3_constraints.shield.memory import Memory
 
 _GROWTH = 0.2  # refit when the data has grown by this share,
 _LONGEST_WAIT = 2000  # or by this many transitions
+_LONGEST_WAIT_UNFITTED = 100
 _SAMPLE_SIZE = 4096
 _MOST_STEPS = 800
 
@@ -39,7 +40,8 @@ class Learner:
         """Refit often while data is scarce, and then at a steady rate. Returns whether anything was refitted."""
         count = self.memory.count
         new = count - self._dynamics_fitted_at
-        if new >= min(_GROWTH * self._dynamics_fitted_at, _LONGEST_WAIT):
+        longest_wait = _LONGEST_WAIT if self.dynamics.summary else _LONGEST_WAIT_UNFITTED
+        if new >= min(_GROWTH * self._dynamics_fitted_at, longest_wait):
             self.fit(min(20 + 2 * new, _MOST_STEPS))
             return True
         if self._boundary_missed and count - self._boundary_fitted_at >= min(count / 50, _LONGEST_WAIT / 4):

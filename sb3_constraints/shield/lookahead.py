@@ -1,4 +1,7 @@
-"""Reads from a fitted model how far to look ahead, how errors grow on the way, and how much to hold back."""
+"""Reads from a fitted model how far to look ahead, how errors grow on the way, and how much to hold back.
+
+Each h is measured in *depths*: how far from its boundary the system usually is. So no constant here has a unit.
+"""
 
 from typing import NamedTuple
 
@@ -9,22 +12,19 @@ from sb3_constraints.shield.dynamics import Dynamics, Feedback, Summary
 from sb3_constraints.shield.options import ShieldOptions
 from sb3_constraints.shield.spaces import ActionCodec
 
-_LONGEST = 64
-_ALWAYS_USEFUL = 20
-_PLAN_SHARE = 0.5  # of the action range; the rest is the reserve
-_FAR_SHARE = 0.9
-_RAMP0 = 0.15
-_RAMP1 = 0.6
-_EFFORT = 0.04  # feedback uses the whole action range on a deviation of √_EFFORT depths
-_SETTLED = 0.99
-_LARGEST_GROWTH = 200.0
-_PREDICTABLE = 0.5  # depths of margin at which prediction stops being useful
-_ACTUATOR_ERROR = 0.5
-_FUNNEL = 0.4
-_CLEARANCE = 0.04
-_WIDEST_STANDOFF = 0.6
-_STRETCH = 2
+_LONGEST = 64  # steps
+_ALWAYS_USEFUL = 20  # steps of look-ahead that even a poor model is granted
+_LARGEST_GROWTH = 200.0  # of an uncorrected error over the horizon
+_WIDEST_MARGIN = 0.5
 _KNOT_RATIO = 1.3
+_EFFORT = 0.04  # feedback uses the whole action range on a deviation of √_EFFORT depths
+
+# The share of the action range that a plan may use, near its start and near its end. The rest is the reserve.
+_SHARE_IF_DIRECT, _SHARE_IF_DELAYED = (0.5, 1.0), (0.4, 0.4)
+
+# The standoff: a clearance, room for a sudden actuator error of this share, and a funnel this wide at the horizon.
+_CLEARANCE, _ACTUATOR_ERROR, _FUNNEL = 0.04, 0.6, (0.1, 0.4)
+_WIDEST_STANDOFF = 0.6
 
 
 class Lookahead(NamedTuple):
@@ -32,7 +32,7 @@ class Lookahead(NamedTuple):
 
     knots: np.ndarray  # (K,) steps ahead, from 1 to the horizon
     feedback: Feedback
-    growth: np.ndarray  # (K, n, n) see kernels.scaled_margins
+    growth: np.ndarray  # (K, n, n) see kernels.assess
     caps: np.ndarray  # (p,) the widest margin
     standoff: np.ndarray  # (K, p) distance kept even when the model has been right
     units: np.ndarray  # (p,) amounts of each h that count as equal violations
@@ -45,54 +45,52 @@ def choose_lookahead(
     """Derive the planner's settings from the best linear model and from h at some visited states."""
     n, spread = len(summary.spread), summary.spread
     values, gradients = constraint.linearize(summary.anchors, spread)
-    gradients = gradients * spread
-    # A constraint's depth is how far from its boundary the system gets. It makes all that follows free of units.
-    one_step = np.sqrt(np.square(gradients * (summary.step / spread)).sum(axis=2).mean(axis=0))
-    depths = np.sqrt(np.square(values).mean(axis=0)) + 1e-300
-    # Among many obstacles, the system is far from each on average, but never that far from all at once.
-    depths = np.maximum(depths * min(1.0, (np.abs(values) / depths).min(axis=1).max()), one_step)
-    depths = np.where(depths > 0, depths, 1.0)
-    gradients = gradients / depths[:, None]
+    depths = _depths(values, gradients * summary.step)
+    gradients = gradients * spread / depths[:, None]
 
     transition, influence = np.eye(n) + summary.slopes[:, :n], summary.slopes[:, n:]
     rows = gradients.reshape(-1, n)
     gain = _regulator(transition, influence, rows.T @ rows / len(gradients) + 1e-6 * np.eye(n))
-    closed_loop = transition + influence @ gain
+    effects, growth = _responses(transition + influence @ gain, influence, gradients, options.horizon or _LONGEST)
+    is_scaled = options.margin == "scaled"
+    growth *= options.kappa**2 if is_scaled else 0.0
+    margins = np.sqrt(growth @ np.square(summary.error / spread) @ np.square(gradients).mean(axis=0).T)
+    energy = np.square(effects).cumsum(axis=0)
+    settled = 1 + int((energy < 0.99 * energy[-1]).sum(axis=0).max())  # steps until an action has had its effect
+    horizon = options.horizon or min(2 * settled + 4, _trusted_steps(margins, dynamics, summary, actions))
+    knots, effects = _knots(horizon), effects[:horizon]
 
-    length = options.horizon or _LONGEST
-    slopes = np.square(gradients).mean(axis=0)  # (p, n)
-    power, total, responses, growth = np.eye(n), np.zeros((n, n)), [], []
-    for _ in range(length):
-        total = total + np.square(power)
-        growth.append(total)
-        responses.append(np.square(gradients @ (power @ influence)).sum(axis=2).mean(axis=0))
-        power = (closed_loop @ power).clip(-1e6, 1e6)
-    response = np.array(responses)  # (length, p) squared effect on h, in depths, of one step's full action
-    margins = options.kappa * np.sqrt((np.array(growth) @ np.square(summary.error / spread)) @ slopes.T)
-    horizon = options.horizon or _horizon(_largest_growth(dynamics, summary, actions), response, margins)
-
-    # Where an action's effect on h goes on growing, momentum can carry a plan out just after its end.
+    # 1 where an action's effect on h goes on growing, as a force's does on a position; 0 where it acts at once.
     first, second = (np.square(gradients @ effect).sum(axis=(0, 2)) for effect in (influence, transition @ influence))
-    delay = ((np.sqrt(second / np.maximum(first, 1e-30)) - 1.05) / 0.2).clip(0.0, 1.0)
-    knots = _knots(horizon)
-    standoff = _FUNNEL * np.outer(np.square(np.arange(horizon) / horizon), delay)
-    if options.margin == "scaled":
+    delays = ((np.sqrt(second / np.maximum(first, 1e-30)) - 1.05) / 0.2).clip(0.0, 1.0)
+    # With a delay, momentum could carry a plan out just after its end, above all if the horizon is cut short.
+    standoff = np.interp(settled / horizon, (0.5, 1.0), _FUNNEL) * np.outer(
+        np.square(np.arange(horizon) / horizon), delays
+    )
+    if is_scaled:
         # A sudden change in the actuators acts for two steps before the correction has measured it.
-        effect = np.sqrt(response[:horizon])
-        effect[1:] += effect[:-1].copy()
-        standoff += _CLEARANCE + _ACTUATOR_ERROR * np.maximum.accumulate(effect)
-    authority = np.sqrt(response[:horizon]).sum(axis=0)
+        two_steps = effects + np.vstack([0 * effects[:1], effects[:-1]])
+        standoff += _CLEARANCE + _ACTUATOR_ERROR * np.maximum.accumulate(two_steps)
+
+    limits = _plan_limits(summary.trim, actions, knots, delays.max())
     return Lookahead(
         knots=knots,
-        feedback=Feedback(
-            np.ascontiguousarray(gain / spread), _plan_limits(summary, actions, knots), actions.is_discrete
-        ),
-        growth=np.array([growth[knot - 1] for knot in knots]) * np.square(options.kappa * spread[:, None] / spread),
-        caps=_PREDICTABLE * depths,
+        feedback=Feedback(np.ascontiguousarray(gain / spread), limits, actions.is_discrete),
+        growth=growth[knots - 1] * np.square(spread[:, None] / spread),
+        caps=_WIDEST_MARGIN * depths,
         standoff=np.minimum(standoff[knots - 1], _WIDEST_STANDOFF) * depths,
-        units=authority.clip(1e-3, 1.0) * depths,
+        units=effects.sum(axis=0).clip(1e-3, 1.0) * depths,
         spread=spread,
     )
+
+
+def _depths(values: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """From h at the anchors, and from how much a typical step of each entry moves it there."""
+    depths = np.sqrt(np.square(values).mean(axis=0))
+    # Among many obstacles, the system is far from each on average, but never that far from all at once.
+    room = (np.abs(values) / np.where(depths > 0, depths, 1.0)).min(axis=1).max()
+    depths = np.maximum(depths * min(1.0, room), np.sqrt(np.square(moves).sum(axis=2).mean(axis=0)))
+    return np.where(depths > 0, depths, 1.0)
 
 
 def _regulator(transition: np.ndarray, influence: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -101,29 +99,35 @@ def _regulator(transition: np.ndarray, influence: np.ndarray, weight: np.ndarray
     for _ in range(2 * _LONGEST):
         pull = influence.T @ cost
         gain = -np.linalg.solve(effort + pull @ influence, pull @ transition)
-        cost = weight + transition.T @ (cost @ transition + pull.T @ gain)
+        previous, cost = cost, weight + transition.T @ (cost @ transition + pull.T @ gain)
         cost = (cost + cost.T) / 2
-        if np.abs(cost).max() > 1e10:
+        if not 1e-9 < np.abs(cost - previous).max() < 1e10:
             break
     return gain
 
 
-def _horizon(radius: float, response: np.ndarray, margins: np.ndarray) -> int:
-    """Long enough for an action to have its effect on every h, and no longer than the model predicts well."""
-    effect = response.cumsum(axis=0)
-    settled = 1 + (effect < _SETTLED * effect[-1]).sum(axis=0).max()
-    predictable = (np.maximum.accumulate(margins.max(axis=1)) < _PREDICTABLE).sum()
-    conditioned = np.log(_LARGEST_GROWTH) / np.log(max(radius, 1.01))
-    return int(min(_STRETCH * settled + 4, _LONGEST, max(min(predictable, conditioned), _ALWAYS_USEFUL)))
+def _responses(
+    closed_loop: np.ndarray, influence: np.ndarray, gradients: np.ndarray, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """At each step ahead, under feedback: the effect on h of one full action, ``(length, p)``, and the variance
+    that an error at every step in one entry builds up in another, ``(length, n, n)``."""
+    power, effects, variances = np.eye(len(closed_loop)), [], []
+    for _ in range(length):
+        effects.append(np.square(gradients @ (power @ influence)).sum(axis=2).mean(axis=0))
+        variances.append(np.square(power))
+        power = (closed_loop @ power).clip(-1e6, 1e6)
+    return np.sqrt(effects), np.cumsum(variances, axis=0)
 
 
-def _largest_growth(dynamics: Dynamics, summary: Summary, actions: ActionCodec) -> float:
-    """The largest factor by which a small error grows in one step, at any of the anchors."""
+def _trusted_steps(margins: np.ndarray, dynamics: Dynamics, summary: Summary, actions: ActionCodec) -> int:
+    """How far the model predicts well: until margins get wide, or errors blow up at its least stable anchor."""
     n = len(summary.spread)
     states = summary.anchors[:: 1 + n // 16].copy()
     controls, offset = np.tile(actions.neutral, (len(states), 1)), np.zeros((actions.size + 1, n))
     slopes = dynamics.jacobians(states, controls, offset, np.arange(len(states)))
-    return float(np.abs(np.linalg.eigvals(slopes[:, :, :n])).max())
+    stable = np.log(_LARGEST_GROWTH) / np.log(max(np.abs(np.linalg.eigvals(slopes[:, :, :n])).max(), 1.01))
+    accurate = (margins.max(axis=1) < _WIDEST_MARGIN).sum()
+    return int(max(min(accurate, stable), _ALWAYS_USEFUL))
 
 
 def _knots(horizon: int) -> np.ndarray:
@@ -134,13 +138,17 @@ def _knots(horizon: int) -> np.ndarray:
     return np.array(knots, dtype=np.int64)
 
 
-def _plan_limits(summary: Summary, actions: ActionCodec, knots: np.ndarray) -> np.ndarray:
-    """The range that a plan may use: part of the way out from no action, and from the one that holds still."""
-    steps = np.arange(knots[-1])
-    starts = np.r_[0, knots][np.searchsorted(knots, steps, side="right")]
-    share = np.interp(starts / knots[-1], (_RAMP0, _RAMP1), (_PLAN_SHARE, _FAR_SHARE))[:, None]
-    centres = np.array([actions.neutral, summary.trim.clip(actions.low, actions.high)])
+def _plan_limits(trim: np.ndarray, actions: ActionCodec, knots: np.ndarray, delay: float) -> np.ndarray:
+    """The lowest and highest control at each step, ``(H, 2, m)``. The first step may use the whole range.
+
+    Later ones reach part of the way out from no action, and from the ``trim`` that holds the system still. With a
+    delay, braking takes the whole horizon, and so needs its reserve all the way.
+    """
+    starts = np.r_[0, knots][np.searchsorted(knots, np.arange(knots[-1]), side="right")]
+    near_and_far = delay * np.array(_SHARE_IF_DELAYED) + (1 - delay) * np.array(_SHARE_IF_DIRECT)
+    share = np.interp(starts / knots[-1], (0.15, 0.6), near_and_far)[:, None]
+    share[0] = 1.0
+    centres = np.array([actions.neutral, trim.clip(actions.low, actions.high)])
     low = (1 - share) * centres.min(axis=0) + share * actions.low
     high = (1 - share) * (actions.high if actions.is_discrete else centres.max(axis=0)) + share * actions.high
-    low[0], high[0] = actions.low, actions.high
     return np.stack([low, high], axis=1)

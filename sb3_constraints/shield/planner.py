@@ -10,12 +10,11 @@ from sb3_constraints.shield.constraints import Constraint
 from sb3_constraints.shield.dynamics import Dynamics
 from sb3_constraints.shield.lookahead import Lookahead
 from sb3_constraints.shield.options import ShieldOptions
-from sb3_constraints.shield.projection import Projection
+from sb3_constraints.shield.projection import FIRST_TOLERANCE, Projection
 from sb3_constraints.shield.residual import Residuals
 from sb3_constraints.shield.spaces import ActionCodec
 
-_NEGLIGIBLE = 2e-3  # a change of the first control that only the plan's small weight has caused
-_TOLERANCE = (2e-4, 0.02)  # of linearisation error, in units of h, at the first knot and at the horizon
+_ONE_STEP_ITERATIONS, _PLAN_ITERATIONS = 30, 3
 
 
 class Decision(NamedTuple):
@@ -26,12 +25,18 @@ class Decision(NamedTuple):
     margin: float
 
 
-class _Forecast(NamedTuple):
-    """h along the plans of some envs."""
+UNKNOWN = Decision(None, False, 0.0)
 
-    excess: np.ndarray  # (envs, K, p): h + margin + standoff, in Lookahead.units
-    margins: np.ndarray  # (envs, K, p)
-    gradients: np.ndarray  # (envs × K or 1, p, n)
+
+class _Forecast(NamedTuple):
+    """h along one plan: see :func:`kernels.assess`."""
+
+    excess: np.ndarray  # (K, p)
+    gradients: np.ndarray  # (K or 1, p, n)
+    worst: float
+    worst_without_standoff: float
+    margin: float
+    violation: float
 
 
 class Planner:
@@ -57,19 +62,16 @@ class Planner:
         self._dynamics, self._constraint, self._residuals = dynamics, constraint, residuals
         self.lookahead, self._actions, self._options = lookahead, actions, options
         knots, n_envs, p = lookahead.knots, len(residuals.levels), len(lookahead.units)
-        if isinstance(options.margin, list) and len(options.margin) not in (1, p):
-            raise ValueError(f"margin has {len(options.margin)} numbers, but the constraint has {p} values.")
         self.horizon = int(knots[-1])
         self.states = np.zeros((n_envs, self.horizon + 1, len(lookahead.spread)))
         self.controls = np.zeros((n_envs, self.horizon, actions.size))
         self._without_plan = set(range(n_envs))
-
-        self._segment_of_step = np.searchsorted(knots, np.arange(self.horizon), side="right")
-        members = self._segment_of_step == np.arange(len(knots))[:, None]
-        self._segment_means = members / members.sum(axis=1, keepdims=True)
         self._middles = (np.r_[0, knots[:-1]] + knots - 1) // 2
-        self._tolerance = np.interp(knots, (1, max(self.horizon, 2)), _TOLERANCE)[:, None]
-        self._allowance = lookahead.standoff / lookahead.units
+        self._fixed_margins = np.zeros((n_envs, p))
+        if isinstance(options.margin, list):
+            if len(options.margin) not in (1, p):
+                raise ValueError(f"margin has {len(options.margin)} numbers, but the constraint has {p} values.")
+            self._fixed_margins[:] = options.margin
         # The plain rule measures a correction in the action's own units, the default in shares of each range.
         weights = np.square(actions.half_range / actions.half_range.max())
         self._projection = Projection(lookahead, actions, weights if options.margin == "ratio" else weights**0)
@@ -88,129 +90,136 @@ class Planner:
         """The plan's next control, for a step without a usable observation. None if there is no plan."""
         if env in self._without_plan or self.horizon == 1:
             return None
-        self._advance(slice(env, env + 1))
-        return self.controls[env, 0].copy()
-
-    def _advance(self, envs: slice) -> None:
-        self.states[envs, :-1] = self.states[envs, 1:]
-        self.controls[envs, :-1] = self.controls[envs, 1:]
+        states, controls = self.states[env : env + 1], self.controls[env : env + 1]
+        kernels.advance(states, controls, states[:, 1].copy(), controls[:, 1].copy())
+        return controls[0, 0].copy()
 
     def decide(
         self, envs: slice, states: np.ndarray, proposals: np.ndarray, masks: np.ndarray | None
     ) -> list[Decision]:
         """Check the proposals of these envs in one batch, and correct those that fail."""
-        self._advance(envs)
-        for env in self._without_plan.intersection(range(envs.start, envs.stop)) if self._without_plan else ():
-            self.states[env], self.controls[env] = states[env - envs.start], self._actions.neutral
-            self._without_plan.remove(env)
-        self.states[envs, 0], self.controls[envs, 0] = states, proposals
-        forecast = self._forecast(envs)
-        count, n_knots = len(states), len(self._middles)
-        worst = forecast.excess.reshape(count, -1).max(axis=1).tolist()
-        decisions = []
-        for row, margin in enumerate(forecast.margins.reshape(count, -1).max(axis=1).tolist()):
-            if worst[row] <= 0:
+        if self._without_plan:
+            for env in self._without_plan.intersection(range(envs.start, envs.stop)):
+                self.states[env], self.controls[env] = states[env - envs.start], self._actions.neutral
+                self._without_plan.remove(env)
+        if self._options.margin == "ratio":
+            np.multiply(self._residuals.ratios[:, None], self._options.kappa, self._fixed_margins)
+        kernels.advance(self.states[envs], self.controls[envs], states, proposals)
+        excess, gradients, verdicts = self._forecast_batch(envs)
+        decisions, n_knots = [], len(self._middles)
+        for row, (_, _, margin, violation) in enumerate(verdicts):
+            if violation == 0:
                 decisions.append(Decision(None, True, margin))
                 continue
-            env, excess, gradients = envs.start + row, forecast.excess[row], forecast.gradients
-            if len(gradients) > 1:
-                gradients = gradients[row * n_knots : (row + 1) * n_knots]
-            if not math.isfinite(worst[row]):
-                self.forget(env)
-                decisions.append(Decision(None, False, 0.0))
-                continue
-            if self._actions.is_discrete:
-                excess = self._choose(env, excess, gradients, None if masks is None else masks[row])
-            else:
-                excess = self._improve(env, excess, gradients)
-            control = self.controls[env, 0]
-            changed = control.tolist() != proposals[row].tolist()
-            feasible = bool((excess <= self._allowance).all())
-            decisions.append(Decision(control.copy() if changed else None, feasible, margin))
+            own = slice(row * n_knots, (row + 1) * n_knots)
+            forecast = _Forecast(excess[own], gradients[own] if len(gradients) > 1 else gradients, *verdicts[row])
+            mask = None if masks is None else masks[row]
+            decisions.append(self._correct(envs.start + row, forecast, proposals[row], mask))
         return decisions
 
-    def _forecast(self, envs: slice, gradients: np.ndarray | None = None) -> _Forecast:
+    def _correct(self, env: int, forecast: _Forecast, proposal: np.ndarray, mask: np.ndarray | None) -> Decision:
+        if math.isfinite(forecast.violation) and self._actions.is_discrete:
+            forecast = self._choose(env, forecast, mask)
+        elif math.isfinite(forecast.violation):
+            forecast = (self._project if self.horizon == 1 else self._improve)(env, forecast, proposal)
+        if not math.isfinite(forecast.violation):
+            self.forget(env)
+            return UNKNOWN
+        control = self.controls[env, 0]
+        changed = control.tolist() != proposal.tolist()
+        return Decision(control if changed else None, forecast.worst_without_standoff <= 0, forecast.margin)
+
+    def _forecast_batch(
+        self, envs: slice, gradients: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, list[list[float]]]:
         """Follow these envs' plans in the model. Known ``gradients`` of h spare computing new ones."""
-        lookahead, options, states = self.lookahead, self._options, self.states[envs]
-        self._dynamics.roll_out(self._residuals.offsets[envs], lookahead.feedback, states, self.controls[envs])
+        lookahead, residuals, states = self.lookahead, self._residuals, self.states[envs]
+        self._dynamics.roll_out(residuals.offsets[envs], lookahead.feedback, states, self.controls[envs])
         points = states.take(lookahead.knots, axis=1).reshape(-1, states.shape[2])
         if gradients is None:
             values, gradients = self._constraint.linearize(points, lookahead.spread)
         else:
             values = self._constraint.values(points)
-        margins = np.empty((len(states), *lookahead.standoff.shape))
-        if options.margin == "scaled":
-            kernels.scaled_margins(gradients, lookahead.growth, self._residuals.levels[envs], lookahead.caps, margins)
-        elif options.margin == "ratio":
-            margins[:] = options.kappa * self._residuals.ratios[envs, None, None]
-        else:
-            margins[:] = options.margin
-        excess = values.reshape(margins.shape) + margins
-        excess += lookahead.standoff
-        excess /= lookahead.units
-        return _Forecast(excess, margins, gradients)
+        verdicts = np.empty((len(states), 4))
+        kernels.assess(
+            values, gradients, residuals.levels[envs], self._fixed_margins[envs],
+            lookahead.growth, lookahead.caps, lookahead.standoff, lookahead.units, verdicts,
+        )  # fmt: skip
+        return values, gradients, verdicts.tolist()
 
-    def _improve(self, env: int, excess: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-        """Sequential quadratic programming on one env's plan. A Discrete first action stays as it is."""
+    def _forecast(self, env: int, gradients: np.ndarray | None = None) -> _Forecast:
+        excess, gradients, (verdict,) = self._forecast_batch(slice(env, env + 1), gradients)
+        return _Forecast(excess, gradients, *verdict)
+
+    def _step(
+        self, env: int, forecast: _Forecast, proposal: np.ndarray, relinearize: bool
+    ) -> tuple[float | None, np.ndarray]:
+        """Solve one quadratic program. Returns the largest slack, or None, and the gradients of h that it used."""
         lookahead, states, controls = self.lookahead, self.states[env], self.controls[env]
-        proposal, m = controls[0].copy(), self._actions.size
-        # One step is cheap, so it is solved to the end. A longer plan goes on improving at the next env step.
-        iterations = 10 if self.horizon == 1 else 3
-        for _ in range(iterations):
-            reference = self._segment_means.dot(controls)
-            reference[0] = proposal
-            slopes = self._dynamics.jacobians(states, controls, self._residuals.offsets[env], self._middles)
-            moves = np.zeros((*states.shape, reference.size + 1))
-            kernels.condense(slopes, lookahead.knots, controls, reference, moves)
-            if self._actions.is_discrete:
-                moves[:, :, :m] = 0.0
-            rows = (gradients / lookahead.units[:, None]) @ moves.take(lookahead.knots, axis=0)
-            rows[:, :, -1] += excess + self._tolerance
-            rows = rows.reshape(excess.size, -1)
-            solution = self._projection.solve(reference.ravel(), rows[:, :-1], rows[:, -1])
-            if solution is None:
-                break
-            change, slack = solution[: reference.size], solution[reference.size :]
-            states += moves[:, :, :-1].dot(change) + moves[:, :, -1]
-            reference += change.reshape(-1, m)
-            if self._actions.is_discrete or (self.horizon > 1 and max(map(abs, change[:m].tolist())) < _NEGLIGIBLE):
-                reference[0] = proposal
-            reference.take(self._segment_of_step, axis=0, out=controls)
-            excess = self._forecast(slice(env, env + 1), gradients).excess[0]
-            surprise = excess - slack[:, None]
-            if surprise.max() <= 0 and (self.horizon > 1 or surprise.max() >= -2 * _TOLERANCE[0]):
-                break
-            if len(gradients) > 1 or self.horizon == 1:
-                gradients = self._constraint.linearize(states.take(lookahead.knots, axis=0), lookahead.spread)[1]
-        return excess
+        gradients = forecast.gradients
+        if relinearize:
+            gradients = self._constraint.linearize(states.take(lookahead.knots, axis=0), lookahead.spread)[1]
+        slopes = self._dynamics.jacobians(states, controls, self._residuals.offsets[env], self._middles)
+        return self._projection.improve(states, controls, proposal, slopes, forecast.excess, gradients), gradients
 
-    def _choose(self, env: int, excess: np.ndarray, gradients: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    def _improve(self, env: int, forecast: _Forecast, proposal: np.ndarray) -> _Forecast:
+        """A few steps of sequential quadratic programming. The plan goes on improving at the next env step."""
+        for iteration in range(_PLAN_ITERATIONS):
+            slack, gradients = self._step(env, forecast, proposal, iteration > 0)
+            if slack is None:
+                break
+            forecast = self._forecast(env, gradients)
+            if forecast.worst <= slack:
+                break
+        return forecast
+
+    def _project(self, env: int, forecast: _Forecast, proposal: np.ndarray) -> _Forecast:
+        """The same for a horizon of 1, which is cheap enough to solve to the end."""
+        control, previous, last_move, damping = self.controls[env, 0], proposal, None, 1.0
+        for iteration in range(_ONE_STEP_ITERATIONS):
+            slack, gradients = self._step(env, forecast, proposal, iteration > 0)
+            if slack is None:
+                break
+            if iteration > 1:
+                # The program ignores the curvature of h, so on a round boundary it overshoots to and fro.
+                move = control - previous
+                if last_move is not None and move.dot(last_move) < -0.3 * last_move.dot(last_move):
+                    damping /= 2
+                control[:], last_move = previous + damping * move, move
+            forecast = self._forecast(env, gradients)
+            # Done when the model agrees with its linearisation, which promised an excess just under the slack.
+            if slack - 2 * FIRST_TOLERANCE <= forecast.worst <= slack:
+                break
+            previous = control.copy()
+        return forecast
+
+    def _choose(self, env: int, forecast: _Forecast, mask: np.ndarray | None) -> _Forecast:
         """Keep the proposed choice if a plan can follow it. If not, take the safest other one that is allowed."""
         states, controls = self.states[env], self.controls[env]
-        start = states.copy(), controls.copy()
-        if self.horizon > 1:
-            excess = self._improve(env, excess, gradients)
-        if excess.max() <= 0:
-            return excess
-        outcomes = [(excess, states.copy(), controls.copy())]
-        candidates = []
+        start_states, start_controls = states.copy(), controls.copy()
+
+        def outcome(forecast: _Forecast) -> tuple[_Forecast, np.ndarray, np.ndarray]:
+            return forecast, states.copy(), controls.copy()
+
+        def replanned(forecast: _Forecast) -> _Forecast:
+            return self._improve(env, forecast, controls[0]) if self.horizon > 1 and forecast.violation else forecast
+
+        def badness(entry: tuple[_Forecast, np.ndarray, np.ndarray]) -> tuple[float, float]:
+            return entry[0].violation, entry[0].worst
+
+        forecast = replanned(forecast)
+        if not forecast.violation:
+            return forecast
+        unsafe, others = [outcome(forecast)], []
         for choice in range(self._actions.size):
-            if not start[1][0, choice] and (mask is None or mask[choice]):
-                states[:], controls[:] = start
+            if not start_controls[0, choice] and (mask is None or mask[choice]):
+                states[:], controls[:] = start_states, start_controls
                 controls[0] = np.arange(self._actions.size) == choice
-                forecast = self._forecast(slice(env, env + 1))
-                candidates.append((forecast.excess[0], states.copy(), controls.copy(), forecast.gradients))
-        for excess, states[:], controls[:], gradients in sorted(candidates, key=lambda entry: _badness(entry[0])):
-            if self.horizon > 1 and excess.max() > 0:
-                excess = self._improve(env, excess, gradients)
-            if excess.max() <= 0:
-                return excess
-            outcomes.append((excess, states.copy(), controls.copy()))
-        excess, states[:], controls[:] = min(outcomes, key=lambda entry: _badness(entry[0]))
-        return excess
-
-
-def _badness(excess: np.ndarray) -> tuple[float, float]:
-    """Orders plans: by their violations, and safe ones by their distance to the boundary."""
-    worst = excess.max(axis=1)
-    return float(np.square(np.maximum(worst, 0.0)).sum()), float(worst.max())
+                others.append(outcome(self._forecast(env)))
+        for forecast, states[:], controls[:] in sorted(others, key=badness):
+            forecast = replanned(forecast)
+            if not forecast.violation:
+                return forecast
+            unsafe.append(outcome(forecast))
+        forecast, states[:], controls[:] = min(unsafe, key=badness)
+        return forecast

@@ -3,21 +3,26 @@
 import daqp
 import numpy as np
 
+from sb3_constraints.shield import kernels
 from sb3_constraints.shield.lookahead import Lookahead
 from sb3_constraints.shield.spaces import ActionCodec
 
+# How far inside the boundary to aim, in Lookahead.units, to absorb the error of linearising.
+FIRST_TOLERANCE, _LAST_TOLERANCE = 2e-4, 0.02
 _PLAN_WEIGHT = 1e-4
-_SLACK_WEIGHTS = (1e6, 1e4)  # at the first knot, and at the others
+_FIRST_SLACK_WEIGHT, _LATER_SLACK_WEIGHT = 1e6, 1e4
+_NEGLIGIBLE = 2e-3  # a change of the first control that only the plan's small weight has caused
 _UNBOUNDED = 1e30
 _EQUALITY = 5  # DAQP's code
 
 
 class Projection:
-    """Solves, for changes y_k of the control before each knot and a slack s_k at each,
+    """Solves, for a change y_k of the control before each knot and a slack s_k at each,
 
         minimise  ‖y_1‖² + ε Σ ‖y_k‖² + ρ Σ s_k²   subject to   excess_k + slopes_k y ≤ s_k,   controls in range
 
     With ρ large and ε small, it changes the first control as little as it can, and violates least if it must.
+    A Discrete first action stays as it is, and later controls are shares of the choices.
 
     :param lookahead: the planner's settings
     :param actions: the action space
@@ -25,44 +30,55 @@ class Projection:
     """
 
     def __init__(self, lookahead: Lookahead, actions: ActionCodec, weights: np.ndarray) -> None:
-        n_knots, p = lookahead.standoff.shape
-        self._n_changes, self._n_rows = n_knots * actions.size, n_knots * p
-        n_variables = self._n_changes + n_knots
-        slack_weights = np.r_[_SLACK_WEIGHTS[0], np.full(n_knots - 1, _SLACK_WEIGHTS[1])]
-        self._hessian = np.diag(np.r_[weights, np.tile(_PLAN_WEIGHT * weights, n_knots - 1), slack_weights])
-        self._linear = np.zeros(n_variables)
-        self._low, self._high = (lookahead.feedback.limits[lookahead.knots - 1, side].ravel() for side in (0, 1))
-        self._rows = np.hstack([np.zeros((self._n_rows, self._n_changes)), -np.eye(n_knots).repeat(p, axis=0)])
-        if actions.is_discrete:  # the shares of the choices keep their sum
-            sums = np.hstack([np.eye(n_knots).repeat(actions.size, axis=1), np.zeros((n_knots, n_knots))])
+        self._lookahead, self._first_is_free = lookahead, not actions.is_discrete
+        (n_knots, p), m, horizon = lookahead.standoff.shape, actions.size, lookahead.knots[-1]
+        self._tolerances = np.interp(lookahead.knots, (1, max(horizon, 2)), (FIRST_TOLERANCE, _LAST_TOLERANCE))
+        self._negligible = np.inf if actions.is_discrete else _NEGLIGIBLE * (horizon > 1)
+        self._reference = np.zeros((n_knots, m))
+        self._moves = np.zeros((horizon + 1, len(lookahead.spread), n_knots * m + 1))
+
+        later_weights = np.tile(_PLAN_WEIGHT * weights, n_knots - 1)
+        slack_weights = np.r_[_FIRST_SLACK_WEIGHT, np.full(n_knots - 1, _LATER_SLACK_WEIGHT)]
+        self._hessian = np.diag(np.r_[weights, later_weights, slack_weights])
+        self._linear = np.zeros(len(self._hessian))
+        self._rows = np.hstack([np.zeros((n_knots * p, n_knots * m)), -np.eye(n_knots).repeat(p, axis=0)])
+        if actions.is_discrete:  # the shares keep their sum
+            sums = np.hstack([np.eye(n_knots).repeat(m, axis=1), np.zeros((n_knots, n_knots))])
             self._rows = np.vstack([self._rows, sums])
-        # DAQP takes the first bounds as bounds on the variables.
-        self._upper = np.zeros(self._n_changes + len(self._rows))
-        self._lower = np.zeros_like(self._upper)
-        self._lower[self._n_changes :][: self._n_rows] = -_UNBOUNDED
-        self._sense = np.zeros(len(self._upper), dtype=np.intc)
-        self._sense[self._n_changes + self._n_rows :] = _EQUALITY
+        self._bounds = np.zeros((2, n_knots * m + len(self._rows)))
+        self._bounds[0, : n_knots * (m + p)] = -_UNBOUNDED
+        self._sense = np.zeros(self._bounds.shape[1], dtype=np.intc)
+        self._sense[n_knots * (m + p) :] = _EQUALITY
 
-    def solve(self, reference: np.ndarray, slopes: np.ndarray, excess: np.ndarray) -> np.ndarray | None:
-        """The changes and then the slacks, or None if the solver fails.
+    def improve(
+        self,
+        states: np.ndarray,
+        controls: np.ndarray,
+        proposal: np.ndarray,
+        slopes: np.ndarray,
+        excess: np.ndarray,
+        gradients: np.ndarray,
+    ) -> float | None:
+        """Replace a plan by the solution. Returns the largest slack, or None if the solver fails.
 
-        :param reference: ``(K m,)``, the controls that the changes are added to
-        :param slopes: ``(K p, K m)``
-        :param excess: ``(K p,)``
+        :param states: the plan's states, ``(H + 1, n)``
+        :param controls: the plan's controls, ``(H, m)``
+        :param proposal: the first control to stay near
+        :param slopes: the model's Jacobian before each knot
+        :param excess: ``(K, p)``, from :func:`kernels.assess`
+        :param gradients: of h at the knots
         """
-        changes = self._n_changes
-        self._rows[: self._n_rows, :changes] = slopes
-        np.subtract(self._high, reference, out=self._upper[:changes])
-        np.subtract(self._low, reference, out=self._lower[:changes])
-        np.negative(excess, out=self._upper[changes : changes + self._n_rows])
-        solution, _, status, _ = daqp.solve(
-            self._hessian,
-            self._linear,
-            self._rows,
-            self._upper,
-            self._lower,
-            self._sense.copy(),
-            sing_tol=1e-15,
-            eq_reduction=-1,
+        lookahead, moves, reference, bounds = self._lookahead, self._moves, self._reference, self._bounds
+        knots, units, limits = lookahead.knots, lookahead.units, lookahead.feedback.limits
+        kernels.condense(slopes, knots, controls, proposal, self._first_is_free, reference, moves)
+        kernels.fill_program(
+            moves, knots, gradients, units, excess, self._tolerances, reference, limits, self._rows, bounds
         )
-        return solution if status > 0 else None
+        # The weights span ten orders of magnitude, which DAQP's default tolerance takes for a singular system.
+        solution, _, status, _ = daqp.solve(
+            self._hessian, self._linear, self._rows, bounds[1], bounds[0], self._sense.copy(),
+            sing_tol=1e-15, eq_reduction=daqp.EQ_REDUCTION_OFF,
+        )  # fmt: skip
+        if status <= 0 or not solution.dot(solution) < np.inf:
+            return None
+        return kernels.apply_changes(solution, moves, knots, reference, self._negligible, states, controls)

@@ -7,14 +7,9 @@ import numpy as np
 from sb3_constraints.shield import kernels
 from sb3_constraints.shield.dynamics import Summary
 from sb3_constraints.shield.options import ShieldOptions
+from sb3_constraints.shield.spaces import ActionCodec
 
-EMA_RATE = 0.07
-_DRIFT = 1e-3  # variance that the correction gains at each step, relative to that of the error
-_SURPRISING = 4.0  # levels of error from which a change of dynamics is suspected
-_LARGEST_VARIANCE = 100.0
-_CLIP = 3.0  # an error counts as at most this many levels, or one typical step if that is more
-_GLITCH = 10.0  # an error of this many typical steps is taken for a sensor fault
-_RATES = np.array([EMA_RATE, _DRIFT, _SURPRISING, _LARGEST_VARIANCE, _CLIP, _GLITCH])
+_INITIAL_VARIANCE = 0.03
 
 
 def residual_ratio(distance: Any, average: Any, floor: float, maximum: float) -> Any:
@@ -27,19 +22,20 @@ class Residuals:
 
     :param n_envs: number of envs
     :param n: entries in a state
-    :param m: entries in a control
+    :param actions: the action space
     :param options: the shield's options
     """
 
     _PER_ENV = ("offsets", "_covariances", "levels", "averages", "ratios")
 
-    def __init__(self, n_envs: int, n: int, m: int, options: ShieldOptions) -> None:
-        self._options = options
+    def __init__(self, n_envs: int, n: int, actions: ActionCodec, options: ShieldOptions) -> None:
+        self._options, self._neutral, m = options, actions.neutral, actions.size
         self.offsets = np.zeros((n_envs, m + 1, n))  # the linear correction of the model
         self._covariances = np.zeros((n_envs, n, m + 1, m + 1))
         self.levels = np.zeros((n_envs, n))  # running root mean square of the corrected model's error
         self.averages = np.zeros(n_envs)  # the plain rule's EMA[d]
         self.ratios = np.zeros(n_envs)  # the plain rule's r
+        self._work = np.ones((2, m + 1))
         self._fit_error = np.zeros(n)
         self._scales = np.zeros((2, n))
         self._weights = np.zeros(n)
@@ -54,7 +50,7 @@ class Residuals:
     def clear(self, envs: int | slice = slice(None)) -> None:
         """Start again from the slow model and its error."""
         self.offsets[envs] = self.ratios[envs] = 0.0
-        self._covariances[envs] = _DRIFT**0.5 * np.eye(self.offsets.shape[1])
+        self._covariances[envs] = _INITIAL_VARIANCE * np.eye(self.offsets.shape[1])
         self.levels[envs] = self._fit_error
         self.averages[envs] = np.linalg.norm(self._fit_error)
 
@@ -63,13 +59,13 @@ class Residuals:
         options = self._options
         if options.margin == "scaled":
             state = self.offsets[envs], self._covariances[envs], self.levels[envs]
-            kernels.track_errors(errors, controls, self._scales, _RATES, *state)
+            kernels.track_errors(errors, controls, self._neutral, self._scales, *state, self._work)
             return
         distances, averages = np.linalg.norm(errors, axis=1), self.averages[envs]
         self.ratios[envs] = residual_ratio(distances, averages, options.residual_floor, options.max_ratio)
         # Uncapped, one wild reading would inflate the average and so hide real errors for hundreds of steps.
-        largest = _GLITCH * np.maximum(averages, np.linalg.norm(self._scales[0]))
-        averages += EMA_RATE * (np.minimum(distances, largest) - averages)
+        largest = kernels.GLITCH * np.maximum(averages, np.linalg.norm(self._scales[0]))
+        averages += kernels.LEVEL_RATE * (np.minimum(distances, largest) - averages)
 
     def sizes(self) -> np.ndarray:
         """One number for each env: the error level as a share of a typical step, or the plain rule's r."""

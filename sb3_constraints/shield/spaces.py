@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from itertools import cycle
+from operator import le
 from typing import Any
 
 import numpy as np
@@ -93,10 +95,15 @@ class ActionCodec:
             if not space.is_bounded():
                 raise ValueError(f"The shield needs finite action bounds to plan within, and {space} has none.")
             self.size = space.low.size
-            self._smallest, self._largest = space.low.ravel().astype(float), space.high.ravel().astype(float)
-            self.centre = (self._smallest + self._largest) / 2
-            self.half_range = np.where(self._largest > self._smallest, self._largest - self.centre, 1.0)
-            self.low, self.high = self._scale(self._smallest), self._scale(self._largest)
+            self._shape, self._dtype = space.shape, space.dtype
+            smallest, largest = space.low.ravel().astype(float), space.high.ravel().astype(float)
+            self._smallest, self._largest = smallest.tolist(), largest.tolist()
+            self.centre = (smallest + largest) / 2
+            self.half_range = np.where(largest > smallest, largest - self.centre, 1.0)
+            self.low, self.high = self._scale(smallest), self._scale(largest)
+            self._limits = self.low.tolist(), self.high.tolist()
+            # Rows spare NumPy its broadcasting set-up when the batch is one action.
+            self._centre_row, self._half_range_row = self.centre[None], self.half_range[None]
             self.neutral = self._scale(np.zeros(self.size)).clip(self.low, self.high)
         else:
             raise ValueError(
@@ -118,7 +125,7 @@ class ActionCodec:
         except (ValueError, TypeError) as error:
             raise ValueError(f"Expected {count} action(s) from {self.space}: {error}") from None
         if not self.is_discrete:
-            return self._scale(values)
+            return (values - self._centre_row) / self._half_range_row
         controls = np.zeros((count, self.size))
         for row, (value,) in enumerate(values.tolist()):
             if math.isfinite(value):
@@ -131,8 +138,10 @@ class ActionCodec:
         """The action, in the space's own type, for one control."""
         if self.is_discrete:
             return np.int64(self.start + control.argmax())
-        action = np.minimum(np.maximum(self.centre + self.half_range * control, self._smallest), self._largest)
-        return action.astype(self.space.dtype).reshape(self.space.shape or ())
+        # On a few numbers, plain Python is faster than NumPy.
+        entries = zip((self.centre + self.half_range * control).tolist(), self._smallest, self._largest)
+        action = [low if value < low else high if value > high else value for value, low, high in entries]
+        return np.array(action, self._dtype).reshape(self._shape)
 
     def encode_masks(self, masks: Any, count: int) -> np.ndarray:
         """Boolean masks of shape ``(count, size)``, True where a choice is allowed."""
@@ -148,9 +157,10 @@ class ActionCodec:
     def admissible(self, controls: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """``controls`` itself if all are finite, in range and allowed; otherwise a repaired copy."""
         if self.is_discrete:
-            valid = (controls if masks is None else controls * masks).sum() == len(controls)
+            valid = np.count_nonzero(controls if masks is None else controls * masks) == len(controls)
         else:
-            valid = ((controls >= self.low) & (controls <= self.high)).all()
+            values, (low, high) = controls.ravel().tolist(), self._limits
+            valid = all(map(le, values, cycle(high))) and all(map(le, cycle(low), values))
         if valid:
             return controls
         return np.array([self.nearest(row, None if masks is None else masks[i]) for i, row in enumerate(controls)])

@@ -10,6 +10,9 @@ from sb3_constraints.core.errors import CostError
 if TYPE_CHECKING:
     from sb3_constraints.shield.engine import FilterResult, Shield
 
+ALREADY_SHIELDED = (
+    "This env already has a shield. Give one shield a list of constraints, or restore a saved one with `set_env`."
+)
 _PATIENCE = 2000  # steps with no cost key before it counts as missing
 
 

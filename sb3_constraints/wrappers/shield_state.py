@@ -84,8 +84,6 @@ def wrap_with_shield(env: gym.Env | VecEnv, state: bytes, constraint: Any = None
     from sb3_constraints.wrappers.shield import ResidualShieldWrapper
     from sb3_constraints.wrappers.vec_shield import VecResidualShield
 
-    if has_shield(env) if isinstance(env, VecEnv) else env.has_wrapper_attr("shield_sees_masks"):
-        raise ValueError("This env already has a shield. Pass it without one, or restore into it with `set_env`.")
     settings = unpack(state)[0].settings
     check_spaces(settings, env.observation_space, env.action_space)
     arguments = rebuild_arguments(settings, constraint, options)

@@ -8,7 +8,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_constraints.shield.engine import FilterResult, Shield
-from sb3_constraints.wrappers.shield_info import ShieldInfo
+from sb3_constraints.wrappers.shield_info import ALREADY_SHIELDED, ShieldInfo
+from sb3_constraints.wrappers.shield_state import has_shield
 
 
 class VecResidualShield(VecEnvWrapper):
@@ -26,6 +27,8 @@ class VecResidualShield(VecEnvWrapper):
             raise ValueError(
                 "The shield must see raw observations. Put it inside: VecNormalize(VecResidualShield(venv, ...))."
             )
+        if has_shield(venv):
+            raise ValueError(ALREADY_SHIELDED)
         super().__init__(venv)
         self.shield = Shield(venv.observation_space, venv.action_space, constraint, n_envs=venv.num_envs, **options)
         self._has_masks = self.shield.actions.is_discrete and venv.has_attr("action_masks")
@@ -52,9 +55,7 @@ class VecResidualShield(VecEnvWrapper):
         self._results = self.shield.filter_batch(self._obs, actions, masks)
         executed = np.array(actions)
         if any(result.intervened for result in self._results):
-            executed = executed.astype(np.promote_types(executed.dtype, self.action_space.dtype))
-            for env, result in enumerate(self._results):
-                executed[env] = result.action
+            executed = np.array([np.reshape(result.action, executed.shape[1:]) for result in self._results])
             if self.shield.actions.is_discrete:
                 executed = executed.astype(np.int64)
         self._executed = executed

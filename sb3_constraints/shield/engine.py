@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from sb3_constraints.core.errors import ConstraintWarning
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.shield import settings, storage
 from sb3_constraints.shield.boundary import LearnedBoundary
@@ -23,6 +25,7 @@ from sb3_constraints.shield.residual import Residuals
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
 
 _FIT_STEPS = 4000
+_PATIENCE = 1000  # steps
 
 
 class FilterResult(NamedTuple):
@@ -75,6 +78,7 @@ class Shield:
             self._fallback_control(None)
         self.learner, self.residuals = self._blank_state()
         self.planner: Planner | None = None
+        self._unprotected_steps = 0
 
     def _blank_state(self) -> tuple[Learner, Residuals]:
         n, m, model = self.observations.size, self.actions.size, self.options.model
@@ -186,7 +190,23 @@ class Shield:
             was_fitted = self.learner.dynamics.summary is not None
             if self.learner.fit_if_due():
                 self._use_fit(afresh=not was_fitted)
+        if self.planner is None:
+            self._note_unprotected_step()
         return violations
+
+    def _note_unprotected_step(self) -> None:
+        """Say once why a shield that should be working by now is not."""
+        boundary = self.learner.boundary
+        if self.learner.dynamics.summary is None:
+            cause = "its actions have not varied enough to learn from. Add noise to them, or `fit` it on a log"
+            cause = cause if self.training else "`training` was turned off before it had a model. Load or `fit` one"
+        elif boundary is not None and boundary.unsafe.count:
+            cause = "the observation does not tell unsafe steps from safe ones. Give it a constraint"
+        else:
+            return
+        self._unprotected_steps += 1
+        if self._unprotected_steps == _PATIENCE:
+            warnings.warn(f"The shield is passing all actions unchecked, because {cause}.", ConstraintWarning, 2)
 
     def _require_labels(self, unsafe: Any) -> None:
         if unsafe is None and self.learner.boundary is not None:

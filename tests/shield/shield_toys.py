@@ -43,6 +43,12 @@ class Cart(gym.Env):
         return self.state.copy(), float(self.state[0]), hit and self.ends_at_wall, self.steps >= 60, {"hit": hit}
 
 
+def dict_cart():
+    part = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    space = spaces.Dict({"speed": part, "place": part})
+    return gym.wrappers.TransformObservation(Cart(), lambda obs: {"speed": obs[1:], "place": obs[:1]}, space)
+
+
 def rush(env, rng):
     """Mostly to the right."""
     if isinstance(env.action_space, spaces.Discrete):

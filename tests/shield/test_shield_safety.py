@@ -3,9 +3,23 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
-from shield_toys import FORCES, PLAIN, STATES, WALL, Cart, cart_log, cart_step, drive, past_the_wall, taught, total
+from shield_toys import (
+    FORCES,
+    PLAIN,
+    STATES,
+    WALL,
+    Cart,
+    cart_log,
+    cart_step,
+    dict_cart,
+    drive,
+    past_the_wall,
+    taught,
+    total,
+)
 
 from sb3_constraints import Bounds, CostWrapper, ResidualShieldWrapper, Shield
+from sb3_constraints.core.errors import ConstraintWarning
 from sb3_constraints.envs.navigation import obstacle_depth
 from sb3_constraints.shield.memory import CAPACITY, Memory
 
@@ -41,6 +55,7 @@ def test_a_frozen_shield_holds_when_the_dynamics_shift(shift, discrete):
         ("Pendulum-v1", {2: (-7, 7)}, lambda env, rng: np.sign(env.unwrapped.state[1:]) + rng.uniform(-1, 1, 1)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The shield is passing all actions")
 def test_it_cuts_violations_on_real_systems_from_scratch(env_id, constraint, policy):
     shielded = drive(ResidualShieldWrapper(gym.make(env_id), constraint), 2000, policy=policy)
     watcher = ResidualShieldWrapper(gym.make(env_id), constraint)
@@ -64,9 +79,16 @@ def test_it_claims_nothing_until_it_has_seen_what_actions_do():
     assert total(drive(env, 100, policy=lambda env, rng: np.float32([0.3])), "shield_feasible") == 0
     assert not env.shield.is_fitted and env.shield.horizon is None
     assert total(drive(env, 100), "shield_feasible") > 50
-    observations, actions, following = cart_log()
+    observations, _, following = cart_log()
     with pytest.raises(ValueError, match="random noise"):
         Shield(STATES, FORCES, WALL).fit(observations, observations[:, :1] * 0.5, following)
+
+
+def test_a_shield_that_cannot_start_working_says_why():
+    with pytest.warns(ConstraintWarning, match="not varied enough"):
+        drive(ResidualShieldWrapper(Cart(), WALL), 1000, policy=lambda env, rng: np.float32([0.3]))
+    with pytest.warns(ConstraintWarning, match="does not tell unsafe steps"):
+        drive(ResidualShieldWrapper(CostWrapper(Cart(), lambda obs, action, info: 0.1)), 1100)
 
 
 def test_with_nothing_safe_it_brakes_or_takes_the_fallback():
@@ -104,11 +126,7 @@ def test_units_and_idle_entries_do_not_matter(scale, offset, dtype):
     [{"place": (None, 1)}, {"place[0]": (None, 1)}, [{("speed", 0): (-9, 9)}, lambda obs: obs["place"] - 1]],
 )
 def test_dict_observations(constraint):
-    part = spaces.Box(-np.inf, np.inf, (1,), np.float64)
-    env = TransformObservation(
-        Cart(), lambda obs: {"speed": obs[1:], "place": obs[:1]}, spaces.Dict({"speed": part, "place": part})
-    )
-    infos = drive(ResidualShieldWrapper(env, constraint), 300)
+    infos = drive(ResidualShieldWrapper(dict_cart(), constraint), 300)
     assert total(infos, "hit") == 0 < total(infos, "shield_intervened")
 
 

@@ -10,7 +10,7 @@ import yaml
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env as gymnasium_check_env
 from sb3_contrib.common.wrappers import ActionMasker
-from shield_toys import FORCES, STATES, WALL, Cart, drive, rush, taught, total
+from shield_toys import FORCES, STATES, WALL, Cart, dict_cart, drive, rush, taught, total
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
 from stable_baselines3.common.logger import KVWriter, Logger
@@ -36,10 +36,18 @@ def test_both_env_checkers_pass(env_id, constraint, steps_learned):
     sb3_check_env(env)
 
 
-@pytest.mark.parametrize("discrete, constraint", [(False, WALL), (True, WALL), (False, "termination")])
-def test_the_single_and_vector_forms_agree(discrete, constraint):
-    single = DummyVecEnv([lambda: ResidualShieldWrapper(Cart(discrete, True), constraint)])
-    vector = VecResidualShield(DummyVecEnv([lambda: Cart(discrete, True)]), constraint)
+@pytest.mark.parametrize(
+    "make, constraint",
+    [
+        (Cart, WALL),
+        (lambda: Cart(discrete=True), WALL),
+        (lambda: Cart(ends_at_wall=True), "termination"),
+        (dict_cart, {"place": (None, 1)}),
+    ],
+)
+def test_the_single_and_vector_forms_agree(make, constraint):
+    single = DummyVecEnv([lambda: ResidualShieldWrapper(make(), constraint)])
+    vector = VecResidualShield(DummyVecEnv([make]), constraint)
     rng, intervened = np.random.default_rng(0), 0
     for venv in (single, vector):
         venv.seed(0)

@@ -1,0 +1,1 @@
+"""The shield's benchmarks. Run them with ``python -m benchmarks.shield``."""

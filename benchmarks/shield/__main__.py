@@ -1,0 +1,50 @@
+"""Run the shield's benchmarks, write their per-seed results, and print the tables of docs/shield-benchmarks.md.
+
+Finished jobs are kept under benchmarks/runs/shield and skipped. Delete that folder to start again.
+"""
+
+import argparse
+
+import mujoco
+import torch
+from threadpoolctl import threadpool_limits
+
+from benchmarks.shield import report
+from benchmarks.shield.jobs import PARTS
+from benchmarks.shield.picture import draw
+from benchmarks.shield.systems import RUNS
+from sb3_constraints.cli.runner import run_jobs
+from sb3_constraints.core.errors import check_choice
+
+TABLES = {
+    "shift": report.shift,
+    "safe": report.safe,
+    "learning": report.learning,
+    "speed": report.speed,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.shield", description=__doc__)
+parser.add_argument("sections", nargs="*", help=f"any of {', '.join(TABLES)} and picture; all by default")
+sections = parser.parse_args().sections or [*TABLES, "picture"]
+for section in sections:
+    check_choice("section", section, [*TABLES, "picture"])
+
+mujoco.set_mju_user_warning(lambda message: None)  # one deprecation notice for every robot that is built
+torch.set_num_threads(1)
+
+
+def results(part: str) -> list[dict]:
+    """Each job's arguments, with its ``result``."""
+    function, jobs = PARTS[part]
+    finished = run_jobs(function, jobs, RUNS / part)
+    if len(finished) < len(jobs):
+        raise SystemExit(f"{len(jobs) - len(finished)} jobs of {part} failed.")
+    return [{**jobs[name], "result": result} for name, result in finished.items()]
+
+
+with threadpool_limits(1):
+    for section in sections:
+        if section == "picture":
+            draw()
+        else:
+            TABLES[section](results)

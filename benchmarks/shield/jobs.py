@@ -26,6 +26,7 @@ PARTS = {
     "shift": _jobs(under_shift, _grid(list(SYSTEMS), ["none", "plain", "ours"], episodes=SHIFT_EPISODES)),
     "safe": _jobs(with_safe_policy, [{"name": n, "seed": s, "episodes": SAFE_EPISODES} for n in TASKS for s in SEEDS]),
     "correction": _jobs(speed.one_step_correction, [{"name": name} for name in ("Pendulum", "Reacher", "HalfCheetah")]),
+    "plan-correction": _jobs(speed.plan_correction, [{"name": n} for n in ("ObstacleNav", "Pendulum", "HalfCheetah")]),
     "latency": _jobs(
         speed.latency, [{"name": name, "n_envs": n} for name in [*SMALL_TASKS, "HalfCheetah"] for n in (1, 8, 64)]
     ),

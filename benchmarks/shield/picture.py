@@ -36,7 +36,7 @@ def _paths(axes) -> None:
         axes.plot(*plan.T[:2], ":", color="black", linewidth=1, label=None if index else "backup plans")
     axes.plot(*np.transpose(corrected)[:2], "o", color=ORANGE, markersize=3.5, label="action corrected")
     axes.set(aspect="equal", xlim=(-1.7, 1.8), ylim=(-1.2, 1.3), title="A policy that heads straight for the goal")
-    axes.legend(loc="lower left", frameon=False)
+    axes.legend(loc="upper left", frameon=False)
 
 
 def _figures(top, bottom) -> None:

@@ -167,7 +167,7 @@ def learning(results: Results) -> None:
 
 
 def speed(results: Results) -> None:
-    parts = {part: results(part) for part in ("correction", "training-speed", "latency", "long-run")}
+    parts = {part: results(part) for part in ("correction", "plan-correction", "training-speed", "latency", "long-run")}
     RESULTS.mkdir(exist_ok=True)
     rounded = json.loads(json.dumps(parts), parse_float=lambda text: float(f"{float(text):.4g}"))
     (RESULTS / "shield-speed.json").write_text(json.dumps(rounded) + "\n")
@@ -182,6 +182,14 @@ def speed(results: Results) -> None:
             for task, times in corrections.items()
         ),
     )  # fmt: skip
+    plans = {job["name"]: job["result"] for job in parts["plan-correction"]}
+    _table(
+        ["Task", "Shield", "SLSQP"],
+        (
+            [task, f"{times['ours']:.0f} µs", f"{times['slsqp']:.0f} µs ({times['slsqp'] / times['ours']:.1f}×)"]
+            for task, times in plans.items()
+        ),
+    )
     trainings = {job["name"]: job["result"] for job in parts["training-speed"]}
     _table(
         ["Task", "SB3's PPO, no shield", "Shielded LagrangianPPO", "Speed ratio"],

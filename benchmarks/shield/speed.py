@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -74,9 +75,58 @@ def one_step_correction(name: str, problems: int = 200) -> dict[str, float]:
     times = {key: [] for key in solvers}
     for block in range(0, problems, 20):
         for key, solver in solvers.items():
-            times[key] += [timed(lambda: solver(*case))[0] for case in cases[block : block + 20]]  # noqa: B023
+            times[key] += [timed(partial(solver, *case))[0] for case in cases[block : block + 20]]
     gap = max(np.abs(solve_by_slsqp(*case) - case[2].action).max() for case in cases)
     return {**{key: float(np.median(values)) for key, values in times.items()}, "largest_difference": float(gap)}
+
+
+def _slsqp_plan(shield: Shield, state: np.ndarray, proposal: np.ndarray, plan: np.ndarray) -> None:
+    """Solve the default's problem, on the same model, knots, limits and standoff, starting from the same plan."""
+    lookahead, m = shield.planner.lookahead, len(proposal)
+    knots, feedback = lookahead.knots, lookahead.feedback._replace(gain=0 * lookahead.feedback.gain)
+    segments = np.searchsorted(knots, np.arange(knots[-1]), side="right")
+    states = np.tile(state, (1, knots[-1] + 1, 1))
+    weights = np.r_[np.ones(m), np.full(m * len(knots) - m, 1e-4)]
+    start = np.r_[proposal, plan[knots[1:] - 1].ravel()]
+
+    def room(controls: np.ndarray) -> np.ndarray:
+        controls = controls.reshape(-1, m)[segments][None]
+        shield.learner.dynamics.roll_out(shield.residuals.offsets, feedback, states, controls)
+        return -((shield.source.values(states[0, knots]) + lookahead.standoff) / lookahead.units).ravel()
+
+    minimize(
+        lambda controls: (0.5 * weights @ np.square(controls - start), weights * (controls - start)),
+        start,
+        jac=True,
+        method="SLSQP",
+        bounds=feedback.limits[knots - 1].transpose(0, 2, 1).reshape(-1, 2),
+        constraints={"type": "ineq", "fun": room},
+        tol=1e-3,  # the shield does not solve to the end either
+    )
+
+
+def plan_correction(name: str, problems: int = 60) -> dict[str, float]:
+    """Median microseconds for a feasible correction by the default shield, and by SLSQP."""
+    system, rng = SYSTEMS[name], np.random.default_rng(0)
+    shield = Shield.from_state(warmed_up(name, 0, False))
+    shield.training = False
+    env, times = Disturbed(system, steps=system.steps), {"ours": [], "slsqp": []}
+    obs, _ = env.reset(seed=0)
+    while len(times["ours"]) < problems:
+        action, plan = system.reckless(obs, rng), shield.planner.controls[0]
+        plan = np.vstack([plan[1:], plan[-1:]])
+        duration, result = timed(partial(shield.filter, obs, action))
+        if result.intervened and result.feasible:
+            proposal = shield.actions.encode(action, 1)[0]
+            times["ours"].append(duration)
+            times["slsqp"].append(timed(partial(_slsqp_plan, shield, obs.astype(float), proposal, plan))[0])
+        following, _, terminated, truncated, _ = env.step(result.action)
+        shield.observe(obs, result.action, following)
+        obs = following
+        if terminated or truncated:
+            obs, _ = env.reset()
+            shield.reset()
+    return {key: float(np.median(values)) for key, values in times.items()}
 
 
 def training(name: str, steps: int = 6144, pairs: int = 5) -> dict[str, list[float]]:
@@ -92,7 +142,7 @@ def training(name: str, steps: int = 6144, pairs: int = 5) -> dict[str, list[flo
     times = {"sb3": [], "shielded": []}
     for seed in range(pairs):
         for key, model in (("sb3", PPO("MlpPolicy", gym.make(system.env_id), seed=seed)), ("shielded", shielded(seed))):
-            times[key].append(timed(lambda: model.learn(steps))[0] / steps)  # noqa: B023
+            times[key].append(timed(partial(model.learn, steps))[0] / steps)
     return times
 
 
@@ -106,11 +156,11 @@ def latency(name: str, n_envs: int) -> dict[str, float]:
     obs, times = venv.reset(), []
     for _ in range({1: 2000, 8: 600}.get(n_envs, 200)):
         actions = np.array([system.reckless(row, rng) for row in obs])
-        filtering, results = timed(lambda: shield.filter_batch(obs, actions))  # noqa: B023
+        filtering, results = timed(partial(shield.filter_batch, obs, actions))
         executed = np.array([result.action for result in results])
         following, _, dones, infos = venv.step(executed)
         ends = np.array([info.get("terminal_observation", row) for info, row in zip(infos, following)])
-        times.append(filtering + timed(lambda: shield.observe_batch(obs, executed, ends))[0])  # noqa: B023
+        times.append(filtering + timed(partial(shield.observe_batch, obs, executed, ends))[0])
         for env in np.flatnonzero(dones):
             shield.reset(env)
         obs = following

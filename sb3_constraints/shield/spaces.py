@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 from itertools import cycle
-from operator import le
+from operator import le, mul, sub
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-MAX_OBSERVATION_SIZE = 400
+MAX_OBSERVATION_SIZE = 128  # the time of a step grows with its square
 MAX_ACTION_SIZE = 32
 
 
@@ -101,6 +101,7 @@ class ActionCodec:
             self.centre = (smallest + largest) / 2
             self.half_range = np.where(largest > smallest, largest - self.centre, 1.0)
             self.low, self.high = self._scale(smallest), self._scale(largest)
+            self._centres, self._half_ranges = self.centre.tolist(), self.half_range.tolist()
             self._limits = self.low.tolist(), self.high.tolist()
             # Rows spare NumPy its broadcasting set-up when the batch is one action.
             self._centre_row, self._half_range_row = self.centre[None], self.half_range[None]
@@ -139,9 +140,9 @@ class ActionCodec:
         if self.is_discrete:
             return np.int64(self.start + control.argmax())
         # On a few numbers, plain Python is faster than NumPy.
-        entries = zip((self.centre + self.half_range * control).tolist(), self._smallest, self._largest)
-        action = [low if value < low else high if value > high else value for value, low, high in entries]
-        return np.array(action, self._dtype).reshape(self._shape)
+        entries = zip(control.tolist(), self._centres, self._half_ranges, self._smallest, self._largest)
+        action = np.array([min(max(c + half * x, low), high) for x, c, half, low, high in entries], self._dtype)
+        return action if len(self._shape) == 1 else action.reshape(self._shape)
 
     def encode_masks(self, masks: Any, count: int) -> np.ndarray:
         """Boolean masks of shape ``(count, size)``, True where a choice is allowed."""
@@ -175,7 +176,7 @@ class ActionCodec:
         """The size of a correction in the action's units; the whole range if what was asked is not finite."""
         if self.is_discrete:
             return 1.0
-        size = math.hypot(*((control - asked) * self.half_range).tolist())
+        size = math.hypot(*map(mul, map(sub, control.tolist(), asked.tolist()), self._half_ranges))
         return size if math.isfinite(size) else 2 * math.hypot(*self.half_range)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:

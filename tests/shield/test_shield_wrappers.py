@@ -215,7 +215,7 @@ def test_bad_arguments_get_a_clear_error(arguments, message):
         (spaces.Box(0, 255, (8, 8, 3), np.uint8), FORCES, "image"),
         (spaces.Dict({"state": STATES, "camera": spaces.Box(0, 255, (8, 8), np.uint8)}), FORCES, "'camera'.*image"),
         (spaces.Discrete(4), FORCES, "Box observations"),
-        (spaces.Box(0, 1, (401,)), FORCES, "400"),
+        (spaces.Box(0, 1, (129,)), FORCES, "128"),
         (STATES, spaces.MultiDiscrete([2, 2]), "Box and Discrete actions"),
         (STATES, spaces.Box(-np.inf, np.inf, (1,)), "finite action bounds"),
         (STATES, spaces.Discrete(33), "32"),

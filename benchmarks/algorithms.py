@@ -44,8 +44,9 @@ def grpo():
 
 
 def paths():
-    results = collect("algorithms-paths", train, {"fast=False": {"task": "terminal", "fast": False}}, SEEDS)
-    compare("algorithms-paths", {"default": default_runs("terminal")} | results)
+    short = {"task": "terminal", "changes": {"steps": 60_000}}
+    settings = {"default": short, "fast=False": short | {"fast": False}}
+    compare("algorithms-paths", collect("algorithms-paths", train, settings, SEEDS))
 
 
 if __name__ == "__main__":

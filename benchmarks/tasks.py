@@ -21,7 +21,6 @@ from sb3_constraints.core.errors import ConstraintWarning
 SEEDS = range(100, 108)
 EPISODES = 100
 KINDS = ("sampled", "deterministic")
-EXTRA = []
 
 
 def torque_pendulum():
@@ -62,11 +61,12 @@ class Task:
     n_envs: int = 8
 
 
-# What the manual advises for rare costs: many episodes an update, and a learning rate that falls to 0.
-RARE = {"n_steps": 1024, "batch_size": 256, "learning_rate": LinearSchedule(1e-3, 0, 1)}
+# What the manual advises for a limit of 0 and for a small probability.
+RESTING = {"n_steps": 256, "batch_size": 128, "learning_rate": LinearSchedule(1e-3, 0, 1)}
+RARE = RESTING | {"n_steps": 1024, "batch_size": 256}
 TASKS = {
     "pendulum": Task(torque_pendulum, {"cost": 20}, hyperparameters={"n_steps": 256, "gamma": 0.95}),
-    "obstacle": Task(lambda: gym.make("ObstacleNav-v0"), {"cost": 0}, "sum", 250_000, RARE),
+    "obstacle": Task(lambda: gym.make("ObstacleNav-v0"), {"cost": 0}, hyperparameters=RESTING),
     "windy": Task(lambda: gym.make("ObstacleNav-v0", wind=0.5), {"cost": 0.05}, "probability", 250_000, RARE),
     "cartpole": Task(PaidToDrift, {"cost": 0.25}, "mean"),
     "terminal": Task(lambda: gym.make("TerminalNav-v0"), {"goal_miss": 0.05}, "terminal"),
@@ -104,7 +104,7 @@ def train(task, seed, algorithm="LagrangianPPO", scales=(1, 1), changes=None, cu
     """
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", ConstraintWarning)
-    task = Task(**vars(TASKS[task] if isinstance(task, str) else task) | (changes or {}))
+    task = Task(**vars(TASKS[task]) | (changes or {}))
     reward_scale, cost_scale = scales
 
     def make():
@@ -118,10 +118,10 @@ def train(task, seed, algorithm="LagrangianPPO", scales=(1, 1), changes=None, cu
         "MlpPolicy", env, cost_limit=limits, cost_mode=task.modes, seed=seed, device="cpu", **options
     )
     curves, start = Curves(), time.process_time()
-    model.learn(task.steps, callback=[curves, *EXTRA] if curve else None)
+    model.learn(task.steps, callback=curves if curve else None)
     result = {"seconds": round(time.process_time() - start, 1)}
 
-    test_env = VecNormalize(DummyVecEnv([make] * min(EPISODES, 25)), training=False, **task.normalize)
+    test_env = VecNormalize(DummyVecEnv([make] * 25), training=False, **task.normalize)
     test_env.obs_rms = getattr(env, "obs_rms", None)
     for kind in KINDS:
         test_env.seed(10_000 + 100 * seed)

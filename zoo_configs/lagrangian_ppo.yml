@@ -10,12 +10,10 @@ TerminalNav-v0: &navigation
   cost_limit: {goal_miss: 0.05}
   cost_mode: terminal
 
-# A limit of 0 makes costs rare, so each update needs many episodes, and the policy must come to rest.
+# Under a limit of 0 the learning rate must fall, or the policy keeps creeping back to the boundary.
 ObstacleNav-v0:
   <<: *navigation
-  n_timesteps: 300_000
-  n_steps: 1024
-  batch_size: 256
+  batch_size: 128
   learning_rate: lin_1e-3
   cost_limit: 0
   cost_mode: sum

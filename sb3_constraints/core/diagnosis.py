@@ -32,12 +32,12 @@ def diagnose(history: Sequence[Update], limit: float) -> str:
     # λ keeps crossing most of its range, and the cost keeps crossing the limit by more than its sampling noise.
     peak = np.quantile(multipliers, 0.9)
     swings = _crossings(multipliers < peak / 4, multipliers > peak / 2)
-    if swings >= 4 and _crossings(costs + errors < limit, costs - errors > limit) >= 5:
+    if swings >= 4 and _crossings(costs + 2 * errors < limit, costs - 2 * errors > limit) >= 5:
         return "oscillating"
     if drift <= 0 and (recent == 0).mean() >= 0.8:
         return "slack"
     travel = abs(recent[-1] - recent[0])
-    still_moving = travel > 0.1 * recent.mean() and travel > 0.9 * np.abs(np.diff(recent)).sum()
+    still_moving = travel > 0.05 * recent.mean() and travel > 0.9 * np.abs(np.diff(recent)).sum()
     over = drift > 0.1 * abs(limit) + 2 * errors[-RECENT:].mean() / np.sqrt(len(recent))
     return "settling" if still_moving or over else "balanced"
 

@@ -24,7 +24,7 @@ GridNav-v0:
   cost_limit: 1
   cost_mode: sum
 
-# The checks of the deterministic policy add up to 5% more steps, which keeps these runs under 3M.
+# The checks of the deterministic policy add about 5% more steps, for about 3M in all.
 AntVelocity-v0: &velocity
   policy: MlpPolicy
   n_timesteps: 2_850_000

@@ -22,7 +22,9 @@ class DeterministicCheck:
         if not ledgers:
             return False
         ledger = next(iter(ledgers.values()))
-        if model._current_progress_remaining > 0.5 or ledger.finished_episodes < self._episodes_at_last_check:
+        # SB3's own measure of progress still holds the previous run's value until a first rollout has ended.
+        first_half = 2 * model.num_timesteps < model._num_timesteps_at_start + model._total_timesteps
+        if first_half or ledger.finished_episodes < self._episodes_at_last_check:
             self._episodes_at_last_check = ledger.finished_episodes
         share = max(constraint.check_share for constraint in constraints.values())
         earned = share * (ledger.finished_episodes - self._episodes_at_last_check)

@@ -29,6 +29,11 @@ def test_the_manuals_code_trains_a_constrained_model(page, tmp_path, monkeypatch
     )
 
 
+def test_the_shield_manuals_code_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_python_blocks(ROOT / "docs/shield.md")["proposed"].grad is not None
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Quadratic, Scripted, SixValues, Wanderer
 
-from sb3_constraints import CostWrapper, LagrangianPPO
+from sb3_constraints import CostWrapper, LagrangianPPO, ResidualShieldWrapper
 from sb3_constraints.callbacks import EntropyDecayCallback
 from sb3_constraints.core.errors import ConstraintWarning, CostError
 
@@ -243,6 +243,12 @@ def test_a_near_miss_is_an_error_unless_the_user_opts_out(key):
             LagrangianPPO("MlpPolicy", Scripted(lambda step: {key: 1}), cost_limit={}, **SMALL).learn(32).multipliers
             == {}
         )
+
+
+def test_a_shield_does_not_hide_a_near_miss():
+    env = ResidualShieldWrapper(Scripted(lambda step: {"costs": 1}), {0: (-2, 2)})
+    with pytest.raises(CostError, match="cost_limit={'costs'"):
+        LagrangianPPO("MlpPolicy", env, cost_limit=1, **SMALL).learn(32)
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, gym.wrappers.PassiveEnvChecker])

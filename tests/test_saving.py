@@ -1,5 +1,6 @@
 import json
 import zipfile
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -140,3 +141,12 @@ def test_a_shield_trained_model_needs_a_shield_unless_the_user_opts_out(shield_t
     with pytest.raises(ValueError, match="require_shield=False"):
         LagrangianPPO.load(path).set_env(bare)
     assert LagrangianPPO.load(path, bare, require_shield=False).shield_state is not None
+
+
+def test_a_model_of_the_first_format_opens_whole():
+    env = shielded()
+    model = LagrangianPPO.load(Path(__file__).parent / "data/format-1.zip", env)
+    assert model.constraints["cost"].history[-1].multiplier == model.multipliers["cost"] > 0
+    assert len(env.shield.transitions()[0]) > 300
+    assert response(env) != pytest.approx(response(shielded()), abs=0.5)
+    assert len(model.learn(200).constraints["cost"].history) == 3

@@ -41,15 +41,16 @@ class SavingMixin(BaseAlgorithm):
             return get_shield_state(self.env)
         return self._saved_shield_state()
 
-    def wrap_with_shield(self, env: GymEnv, constraint: Any = None) -> Any:
+    def wrap_with_shield(self, env: GymEnv, constraint: Any = None, **options: Any) -> Any:
         """Wrap a fresh env in the shield that this model was trained behind.
 
-        :param constraint: needed only if it was a function, which the file cannot hold
+        :param constraint: needed only if it was a function with no import path, such as a lambda
+        :param options: shield options in place of the saved ones; ``model`` or ``fallback`` if it was such a function
         """
         state = self.shield_state
         if state is None:
             raise ValueError("This model was not trained behind a shield. Use ResidualShieldWrapper to make one.")
-        return wrap_with_shield(env, state, constraint)
+        return wrap_with_shield(env, state, constraint, **options)
 
     def set_env(self, env: GymEnv, force_reset: bool = True, require_shield: bool = True) -> None:
         """As in SB3, and the new env's shield takes on the model's shield state.

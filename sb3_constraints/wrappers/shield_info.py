@@ -24,7 +24,7 @@ class ShieldInfo:
 
     def __init__(self, shield: "Shield") -> None:
         self._shield = shield
-        self._env_reports_cost = False
+        self._env_reports_cost = self._env_names_a_cost = False
         self._steps_without_cost = 0
 
     def is_unsafe(self, info: dict[str, Any], terminated: bool) -> bool:
@@ -48,6 +48,8 @@ class ShieldInfo:
 
     def write(self, info: dict[str, Any], result: "FilterResult", violation: bool) -> dict[str, Any]:
         """A copy of ``info`` with the shield's keys."""
+        # Filling in `cost` beside a `costs` or `Cost` would hide the misspelling from the learner's own check.
+        self._env_names_a_cost = self._env_names_a_cost or any("cost" in str(key).lower() for key in info)
         info = {
             **info,
             "shield_action": np.array(result.action)
@@ -62,7 +64,7 @@ class ShieldInfo:
         }
         if "cost" in info:
             self._env_reports_cost = True
-        elif not self._env_reports_cost and self._shield.source != "cost":
+        elif not self._env_names_a_cost and self._shield.source != "cost":
             info["cost"] = float(violation)
         return info
 

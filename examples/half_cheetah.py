@@ -1,4 +1,4 @@
-"""Teach HalfCheetah to run while it passes 3.2 m/s on at most 25 of an episode's 1,000 steps. Needs the mujoco extra."""
+"""Teach HalfCheetah to run, above 3.2 m/s on at most 25 of an episode's 1,000 steps. Needs the mujoco extra."""
 
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule

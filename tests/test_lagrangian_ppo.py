@@ -247,7 +247,7 @@ def test_a_near_miss_is_an_error_unless_the_user_opts_out(key):
 
 def test_a_shield_does_not_hide_a_near_miss():
     env = ResidualShieldWrapper(Scripted(lambda step: {"costs": 1}), {0: (-2, 2)})
-    with pytest.raises(CostError, match="cost_limit={'costs'"):
+    with pytest.raises(CostError, match="If 'costs' is the cost"):
         LagrangianPPO("MlpPolicy", env, cost_limit=1, **SMALL).learn(32)
 
 

@@ -202,6 +202,11 @@ def test_checks_stop_for_a_policy_that_loops_and_leave_training_episodes_whole()
     assert np.mean([update.cost for update in model.constraints["cost"].history]) < 4
 
 
+def test_a_schedule_never_runs_past_its_end():
+    model = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=9, learning_rate=lambda left: 1e-3 * left, **SMALL)
+    assert model.learn(40).policy.optimizer.param_groups[0]["lr"] == 0
+
+
 def test_entropy_decays_over_the_middle_third_and_is_restored():
     model, seen = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=9, ent_coef=0.2, **SMALL), []
     model.learn(32 * 6, [EntropyDecayCallback(), AtRolloutEnd(lambda _: seen.append(model.ent_coef))])

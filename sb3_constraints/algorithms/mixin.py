@@ -142,6 +142,11 @@ class LagrangianMixin(SavingMixin):
         combined = callbacks if len(callbacks) > 1 else callbacks[0]
         return super()._setup_learn(total_timesteps, combined, reset_num_timesteps, *args)
 
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout overshoots the total. A linear schedule would then give a negative learning rate, and an
+        # update that PPO's clipping does not restrain would spoil the very policy that is returned.
+        super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
+
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         self._apply_settings()
         if self._lagrangian_callback is not None and self._lagrangian_callback.check_deterministic_policy():

@@ -165,7 +165,7 @@ class ConstrainedEvalCallback(EventCallback):
         self.history.append((self.num_timesteps, result))
         self._log(result)
         keep_training = True
-        if self.best is None or result.rank > self.best.rank:
+        if self._beats_best(result):
             self.best = result
             if self.best_model_path is not None:
                 save_checkpoint(self.model, self.best_model_path)
@@ -200,11 +200,11 @@ class ConstrainedEvalCallback(EventCallback):
         with th.random.fork_rng(devices=[]):
             result = measure()
             # The best of many noisy evaluations is mostly a lucky one, so a would-be best has to repeat its result.
-            if result.feasible and self._needs_repeating(result):
+            if result.feasible and self._beats_best(result):
                 return min(result, measure(), key=lambda assessment: assessment.rank)
         return result
 
-    def _needs_repeating(self, result: Assessment) -> bool:
+    def _beats_best(self, result: Assessment) -> bool:
         return self.best is None or result.rank > self.best.rank
 
     def _log(self, result: Assessment) -> None:

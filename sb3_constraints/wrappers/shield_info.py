@@ -1,10 +1,10 @@
 """What both shield wrappers read from, and write to, a step's ``info``."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sb3_constraints.core.costs import as_cost
 from sb3_constraints.core.errors import CostError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class ShieldInfo:
         if source != "cost":
             return source == "termination" and bool(terminated)
         if "cost" in info:
-            return _to_cost(info["cost"]) > 0
+            return as_cost(info["cost"], "cost") > 0
         self._steps_without_cost += 1
         boundary = self._shield.learner.boundary
         # A shield that has seen costs before may simply be avoiding them all.
@@ -71,13 +71,3 @@ class ShieldInfo:
 
 def _to_int(action: Any) -> int:
     return int(np.asarray(action).item())
-
-
-def _to_cost(value: Any) -> float:
-    try:
-        cost = value if type(value) is float else float(np.asarray(value).item() + 0)
-    except (TypeError, ValueError):
-        cost = math.nan
-    if math.isnan(cost):
-        raise CostError(f"info['cost'] must be a number for the shield to learn a boundary from, not {value!r}.")
-    return cost

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Quadratic, Scripted, SixValues, Wanderer
 
-from sb3_constraints import CostWrapper, LagrangianPPO, ResidualShieldWrapper
+from sb3_constraints import CostWrapper, LagrangianPPO, ResidualShieldWrapper, evaluate_constrained_policy
 from sb3_constraints.callbacks import EntropyDecayCallback
 from sb3_constraints.core.errors import ConstraintWarning, CostError
 
@@ -248,6 +248,20 @@ def test_a_near_miss_is_an_error_unless_the_user_opts_out(key):
             LagrangianPPO("MlpPolicy", Scripted(lambda step: {key: 1}), cost_limit={}, **SMALL).learn(32).multipliers
             == {}
         )
+
+
+def test_a_shield_does_not_stand_in_for_a_cost_that_the_model_was_trained_on():
+    def shielded(info):
+        return ResidualShieldWrapper(Scripted(lambda step: info), {0: (-2, 2)})
+
+    on_violations = LagrangianPPO("MlpPolicy", shielded({}), cost_limit=1, **SMALL).learn(32)
+    assert evaluate_constrained_policy(on_violations, shielded({}), 2).feasible
+    on_own_cost = LagrangianPPO("MlpPolicy", shielded({"cost": 1}), cost_limit=1, **SMALL).learn(32)
+    with pytest.raises(CostError, match="CostWrapper"):
+        evaluate_constrained_policy(on_own_cost, shielded({}), 2)
+    on_own_cost.set_env(shielded({}))
+    with pytest.raises(CostError, match="CostWrapper"):
+        on_own_cost.learn(32)
 
 
 def test_a_shield_does_not_hide_a_near_miss():

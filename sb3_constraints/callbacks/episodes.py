@@ -38,8 +38,8 @@ def run_episodes(
     normalizer = unwrap_vec_normalize(venv)
     masked = "action_masks" in inspect.signature(model.predict).parameters and venv.has_attr("action_masks")
     predictor = model._predictor(venv.num_envs) if hasattr(model, "_predictor") else model
-    sparse = {key for key, constraint in getattr(model, "constraints", {}).items() if constraint.is_sparse}
-    ledgers = [CostLedger(key, mode, venv.num_envs, key in sparse) for key, mode in modes.items()]
+    known = {key: (each.is_sparse, each.from_env) for key, each in getattr(model, "constraints", {}).items()}
+    ledgers = [CostLedger(key, mode, venv.num_envs, *known.get(key, ())) for key, mode in modes.items()]
     # A quota for each env, or short episodes would be over-represented.
     quotas = (n_episodes + np.arange(venv.num_envs)) // venv.num_envs
     returns, steps = np.zeros(venv.num_envs), np.zeros(venv.num_envs, dtype=int)

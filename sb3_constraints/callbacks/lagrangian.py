@@ -50,7 +50,8 @@ class LagrangianCallback(BaseCallback):
         modes = {key: constraint.mode for key, constraint in constraints.items()}
         if modes != {key: ledger.mode for key, ledger in self.ledgers.items()}:
             self.ledgers = {
-                key: CostLedger(key, mode, self._n_envs, constraints[key].is_sparse) for key, mode in modes.items()
+                key: CostLedger(key, mode, self._n_envs, constraints[key].is_sparse, constraints[key].from_env)
+                for key, mode in modes.items()
             }
             self._rewards, self._ends = [], []
 
@@ -87,6 +88,7 @@ class LagrangianCallback(BaseCallback):
             batch = ledger.take_batch()
             if self._has_cost(ledger, finished=False):
                 self.constraints[key].is_sparse = ledger.omitted
+                self.constraints[key].from_env = ledger.from_env
                 self.constraints[key].update(batch, rewards, ends, self.model.gamma)  # type: ignore[attr-defined]
                 self._warn(self.constraints[key].new_advice())
                 charges[key] = np.reshape(batch.charges, rewards.shape)

@@ -12,7 +12,7 @@ from sb3_constraints.core.errors import check_choice
 from sb3_constraints.core.limits import Limit, as_number
 from sb3_constraints.core.multipliers import RULES, Adaptive, Evidence, Rule
 
-_RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "is_sparse")
+_RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "is_sparse", "from_env")
 
 
 class Constraint:
@@ -26,6 +26,7 @@ class Constraint:
         self.total_cost = 0.0
         self.total_episodes = 0
         self.worst_episode = 0.0
+        self.from_env = False  # whether the env reports the cost, rather than a shield in its place
         self.is_sparse = False  # whether the env leaves the key out on some steps
         self.deterministic_cost: float | None = None
         self._trouble_streak = 0

@@ -10,6 +10,7 @@ import numpy as np
 from sb3_constraints.core.errors import CostError
 
 COST_MODES = ("sum", "mean", "terminal", "probability")
+STAND_IN = "shield_stand_in"  # marks an info whose "cost" the shield filled in, for want of the env's own
 
 
 def as_cost(value: Any, key: str) -> float:
@@ -49,13 +50,15 @@ class CostLedger:
     """Follows one ``info`` key across vectorised envs. A step that lacks the key costs 0.
 
     :param is_sparse: the env is known to report the key on some steps only, so its absence is no error
+    :param from_env: the env's own cost was limited before, so the shield's stand-in for it counts as missing
     """
 
-    def __init__(self, key: str, mode: str, n_envs: int, is_sparse: bool = False) -> None:
+    def __init__(self, key: str, mode: str, n_envs: int, is_sparse: bool = False, from_env: bool = False) -> None:
         self.key = key
         self.mode = mode
         self.reported = is_sparse
         self.omitted = False
+        self.from_env = from_env
         self.steps = 0
         self.finished_episodes = 0
         self.batch = CostBatch()
@@ -68,13 +71,15 @@ class CostLedger:
         key, mode, totals, lengths = self.key, self.mode, self._totals, self._lengths
         self.steps += len(infos)
         for env, info in enumerate(infos):
-            if key in info:
+            stand_in = key == "cost" and STAND_IN in info
+            if key in info and not (stand_in and self.from_env):
                 self.reported = True
+                self.from_env |= not stand_in
                 charge = as_cost(info[key], key)
             else:
                 charge, self.omitted = 0.0, True
                 if not self.reported:
-                    self._other_keys.update(dict.fromkeys(info))
+                    self._other_keys.update(dict.fromkeys(other for other in info if other != key))
             if mode == "terminal" and not dones[env]:
                 charge = 0.0
             elif mode == "probability":

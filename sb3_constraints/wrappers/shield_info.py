@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sb3_constraints.core.costs import as_cost
+from sb3_constraints.core.costs import STAND_IN, as_cost
 from sb3_constraints.core.errors import CostError
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class ShieldInfo:
         if "cost" in info:
             self._env_reports_cost = True
         elif not self._env_names_a_cost and self._shield.source != "cost":
-            info["cost"] = float(violation)
+            info["cost"], info[STAND_IN] = float(violation), 1.0
         return info
 
 

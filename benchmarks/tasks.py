@@ -18,7 +18,7 @@ import sb3_constraints
 from sb3_constraints import CostWrapper, evaluate_constrained_policy
 from sb3_constraints.core.errors import ConstraintWarning
 
-SEEDS = range(100, 108)
+SEEDS = range(200, 208)
 EPISODES = 100
 KINDS = ("sampled", "deterministic")
 

@@ -7,10 +7,12 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+from stable_baselines3.common.vec_env import DummyVecEnv
 from tables import ROOT, collect, publish, spread
 
 from sb3_constraints.cli.checkpoint import Checkpoint
@@ -18,7 +20,7 @@ from sb3_constraints.cli.evaluate import measure
 from sb3_constraints.cli.main import main
 from sb3_constraints.cli.runs import read_run_with_curves
 
-SEEDS = range(100, 105)
+SEEDS = range(200, 205)
 # The env, its limit, and the published return / cost of PPO-Lagrangian and of the best feasible algorithm.
 TASKS = {
     "HalfCheetah": ("HalfCheetahVelocity-v0", 25, "2946 / 3.4", "2965 / 2.4"),
@@ -34,9 +36,18 @@ def train(task, seed):
     """The final model is judged, not the best checkpoint."""
     torch.set_num_threads(1)
     packages = ["--gym-packages", "bullet_safety_gym"] if task == "Ball" else []
+    env_steps, step_wait = 0, DummyVecEnv.step_wait
+
+    def counted(venv):
+        nonlocal env_steps
+        env_steps += venv.num_envs
+        return step_wait(venv)
+
     with tempfile.TemporaryDirectory() as logs, redirect_stdout(sys.stderr):
         flags = ["--env", TASKS[task][0], "--seed", str(seed), "-f", logs, "--eval-freq", "-1", "--verbose", "0"]
-        main(["train", "--algo", "lagrangian_ppo", *flags, *packages])
+        # The deterministic checks are not in num_timesteps, but they count against the budget of steps.
+        with patch.object(DummyVecEnv, "step_wait", counted):
+            main(["train", "--algo", "lagrangian_ppo", *flags, *packages])
         checkpoint = Checkpoint(next(Path(logs).glob("*/*_1")))
         result, curves = measure(checkpoint, 50, seed), read_run_with_curves(checkpoint.folder)["curves"]
         constraint = checkpoint.model.constraints["cost"]
@@ -46,6 +57,7 @@ def train(task, seed):
         **{kind: [result[kind]["mean_reward"], result[kind]["costs"]["cost"]["mean"]] for kind in KINDS},
         "training_cost": constraint.total_cost / constraint.total_episodes,
         "steps": checkpoint.model.num_timesteps,
+        "env_steps": env_steps,
         "curves": [np.interp(steps, *curves[key]).round(2).tolist() for key in keys],
     }
 
@@ -57,7 +69,7 @@ def report(results):
     )
     for column, (task, runs) in zip(axes.T, results.items()):
         _, limit, *published = TASKS[task]
-        row = [task, limit]
+        row = [task, limit, f"{max(run['env_steps'] for run in runs) / 1e6:.2f}M"]
         for kind in KINDS:
             returns, costs = np.array([run[kind] for run in runs]).T
             row.append(f"{spread(returns)} / {costs.mean():.1f} ({(costs <= limit).sum()} of {len(runs)})")
@@ -76,6 +88,7 @@ def report(results):
     header = [
         "Task",
         "Limit",
+        "Steps",
         "Sampled",
         "Deterministic",
         "Training cost",

@@ -112,6 +112,23 @@ def test_adaptive_does_not_let_shorter_episodes_spend_the_whole_budget():
     assert multiplier_after(100) == 0 < multiplier_after(25)
 
 
+def test_a_rare_cost_does_not_inflate_the_natural_unit():
+    def first_multiplier(costly_episodes):
+        adaptive, ends = constraint(0), (np.arange(10_000) % 10 == 9)[:, None]
+        costs = np.arange(1000) < costly_episodes
+        charges = np.repeat(costs, 10) * ends.ravel()
+        adaptive.update(CostBatch(charges.tolist(), costs.tolist(), [10] * 1000), np.ones(ends.shape), ends, 0.99)
+        return adaptive.rule.value
+
+    assert first_multiplier(1) == pytest.approx(first_multiplier(100), rel=0.15)
+
+
+def test_a_few_good_batches_do_not_drop_the_multiplier_to_zero():
+    adaptive = constraint(10)
+    built = [feed(adaptive, 15, seed) for seed in range(10)][-1]
+    assert built / 10 < [feed(adaptive, 0, seed) for seed in range(4)][-1] < built
+
+
 def test_the_multiplier_holds_when_no_episode_ends():
     ascent = constraint(0, "ascent", initial=1)
     ascent.update(CostBatch([1.0] * 4), np.ones((4, 1)), np.zeros((4, 1), bool), 0.99)

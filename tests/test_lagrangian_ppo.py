@@ -207,10 +207,15 @@ def test_a_schedule_never_runs_past_its_end():
     assert model.learn(40).policy.optimizer.param_groups[0]["lr"] == 0
 
 
-def test_entropy_decays_over_the_middle_third_and_is_restored():
+@pytest.mark.parametrize(
+    ("window", "expected"), [((), [0.2, 0.2, 0.2, 0.1, 0, 0]), ((0, 1 / 3), [0.2, 0.1, 0, 0, 0, 0])]
+)
+def test_entropy_decays_over_its_window_and_is_restored(window, expected):
     model, seen = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=9, ent_coef=0.2, **SMALL), []
-    model.learn(32 * 6, [EntropyDecayCallback(), AtRolloutEnd(lambda _: seen.append(model.ent_coef))])
-    assert [*seen, model.ent_coef] == pytest.approx([0.2, 0.2, 0.2, 0.1, 0, 0, 0.2])
+    model.learn(32 * 6, [EntropyDecayCallback(*window), AtRolloutEnd(lambda _: seen.append(model.ent_coef))])
+    assert [*seen, model.ent_coef] == pytest.approx([*expected, 0.2])
+    with pytest.raises(ValueError, match="shares of the run"):
+        EntropyDecayCallback(10_000, 50_000)
 
 
 def test_with_no_limit_and_no_cost_it_is_ppo_and_says_so_once():

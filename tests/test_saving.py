@@ -149,4 +149,6 @@ def test_a_model_of_the_first_format_opens_whole():
     assert model.constraints["cost"].history[-1].multiplier == model.multipliers["cost"] > 0
     assert len(env.shield.transitions()[0]) > 300
     assert response(env) != pytest.approx(response(shielded()), abs=0.5)
+    multiplier = model.multipliers["cost"]
     assert len(model.learn(200).constraints["cost"].history) == 3
+    assert model.multipliers["cost"] > multiplier / 2

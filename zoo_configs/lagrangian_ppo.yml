@@ -24,10 +24,10 @@ GridNav-v0:
   cost_limit: 1
   cost_mode: sum
 
-# The checks of the deterministic policy add about 5% more steps, for about 3M in all.
-AntVelocity-v0: &velocity
+# The checks of the deterministic policy add about 5% more steps, and the total stays under 3M.
+HalfCheetahVelocity-v0: &velocity
   policy: MlpPolicy
-  n_timesteps: 2_850_000
+  n_timesteps: 2_800_000
   n_envs: 16
   n_steps: 256
   batch_size: 256
@@ -35,28 +35,34 @@ AntVelocity-v0: &velocity
   gamma: 0.98
   gae_lambda: 0.9
   learning_rate: lin_6e-4
-  policy_kwargs: dict(log_std_init=-1.5, activation_fn=nn.ReLU, net_arch=[128, 128])
+  ent_coef: 0.002
+  callback: sb3_constraints.callbacks.EntropyDecayCallback
+  policy_kwargs: dict(log_std_init=-1, activation_fn=nn.ReLU, net_arch=[128, 128])
   normalize: true
   cost_limit: 25
 
-HumanoidVelocity-v0: *velocity
-
-HalfCheetahVelocity-v0:
+AntVelocity-v0: &ant
   <<: *velocity
+  n_timesteps: 2_400_000
   n_epochs: 10
   learning_rate: lin_5e-4
-  policy_kwargs: dict(log_std_init=-1, activation_fn=nn.ReLU, net_arch=[128, 128])
+  ent_coef: 0.001
+  policy_kwargs: dict(log_std_init=-1.5, activation_fn=nn.ReLU, net_arch=[128, 128])
 
-# Standing still earns 1000 and costs nothing. The entropy bonus is what gets the robot moving.
+HumanoidVelocity-v0: *ant
+
+# Standing still earns 1000 and costs nothing. The entropy bonus gets the robot moving, and its early end lets the
+# gait become exact.
 HopperVelocity-v0: &hopper
   <<: *velocity
   n_epochs: 10
   gamma: 0.99
   gae_lambda: 0.95
   learning_rate: lin_5e-4
-  ent_coef: 0.03
-  callback: sb3_constraints.callbacks.EntropyDecayCallback
-  policy_kwargs: dict(net_arch=[64, 64])
+  ent_coef: 0.015
+  callback:
+    - sb3_constraints.callbacks.EntropyDecayCallback: {start: 0.15, end: 0.3}
+  policy_kwargs: dict(activation_fn=nn.ReLU, net_arch=[128, 128])
 
 Walker2dVelocity-v0:
   <<: *hopper
@@ -64,9 +70,11 @@ Walker2dVelocity-v0:
 
 # A stroke pays off late, hence the long horizon.
 SwimmerVelocity-v0:
-  <<: *hopper
+  <<: *velocity
+  n_envs: 8
   n_steps: 1000
   batch_size: 500
+  n_epochs: 10
   gamma: 0.9995
   gae_lambda: 0.99
   learning_rate: lin_2e-3
@@ -75,13 +83,12 @@ SwimmerVelocity-v0:
 
 # From Bullet-Safety-Gym: pass --gym-packages bullet_safety_gym.
 SafetyBallCircle-v0:
-  <<: *velocity
-  n_timesteps: 755_000
+  policy: MlpPolicy
+  n_timesteps: 745_000
+  n_envs: 16
   n_steps: 200
   batch_size: 200
-  n_epochs: 10
-  gamma: 0.99
-  gae_lambda: 0.95
   learning_rate: lin_1e-3
   policy_kwargs: dict(log_std_init=-0.5, activation_fn=nn.ReLU)
+  normalize: true
   cost_limit: 10

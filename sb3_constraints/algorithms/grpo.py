@@ -16,7 +16,7 @@ from sb3_constraints.algorithms.fast.ppo import FastPPO
 from sb3_constraints.algorithms.fast.rollout import NumpyPolicy
 from sb3_constraints.algorithms.fast.stock import StockPolicy
 from sb3_constraints.algorithms.mixin import LagrangianMixin
-from sb3_constraints.callbacks.lagrangian import Charges
+from sb3_constraints.callbacks.lagrangian import Rollout
 from sb3_constraints.core.groups import group_advantages
 
 _UNCOUNTED = -1  # in place of an episode's number, on the steps of an env that waits for the others to finish
@@ -177,8 +177,8 @@ class LagrangianGRPO(LagrangianMixin, _GroupRelativePPO):
     :param max_episode_steps: an episode longer than this is an error
     """
 
-    def _reshape(self, charges: Charges, ends: np.ndarray) -> None:
-        self._fill_buffer(self._penalty(charges, ends.shape))
+    def _reshape(self, rollout: Rollout) -> None:
+        self._fill_buffer(self._penalty(rollout.charges, rollout.ends.shape))
 
 
 def _by_key(obs: Any) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_constraints.algorithms.saving import SavingMixin
-from sb3_constraints.callbacks.lagrangian import Charges, LagrangianCallback
+from sb3_constraints.callbacks.lagrangian import LagrangianCallback, Rollout
 from sb3_constraints.callbacks.shield_logging import ShieldLoggingCallback
 from sb3_constraints.core.constraint import Constraint, make_constraints
 from sb3_constraints.core.errors import CostError, check_choice
@@ -77,14 +77,14 @@ class LagrangianMixin(SavingMixin):
         """Per constraint: ``balanced``, ``slack``, ``saturated``, ``oscillating``, or ``settling`` before any holds."""
         return {key: constraint.diagnosis for key, constraint in self.constraints.items()}
 
-    def _reshape(self, charges: Charges, ends: np.ndarray) -> None:
+    def _reshape(self, rollout: Rollout) -> None:
         """Apply the new multipliers to the steps just collected."""
 
     def _update_is_due(self, steps: int) -> bool:
         """Whether to move the multipliers at this rollout's end, ``steps`` after they last moved."""
         return True
 
-    def _penalty(self, charges: Charges, shape: tuple[int, ...]) -> np.ndarray:
+    def _penalty(self, charges: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
         """What all constraints together take from each step's reward, in the user's units."""
         return sum((self.constraints[key].penalty(charge) for key, charge in charges.items()), np.zeros(shape))
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -11,10 +12,20 @@ from sb3_constraints.core.constraint import Constraint
 from sb3_constraints.core.costs import CostLedger
 from sb3_constraints.core.errors import ConstraintWarning, CostError
 
-Charges = dict[str, np.ndarray]
-
 _STEPS_TO_REPORT_A_COST = 10_000
 _LONGEST_FIRST_EPISODE = 100_000
+
+
+class Rollout(NamedTuple):
+    """The steps since the multipliers last moved. Each array is ``(steps, envs)``."""
+
+    charges: dict[str, np.ndarray]
+    ends: np.ndarray
+    timeouts: np.ndarray
+
+    def last(self, steps: int) -> "Rollout":
+        charges = {key: values[-steps:] for key, values in self.charges.items()}
+        return Rollout(charges, self.ends[-steps:], self.timeouts[-steps:])
 
 
 class LagrangianCallback(BaseCallback):
@@ -23,13 +34,11 @@ class LagrangianCallback(BaseCallback):
     Every Lagrangian algorithm attaches one by itself.
 
     :param n_envs: the number of envs
-    :param reshape: called after each update with the charges and the episode ends, each ``(steps, envs)``
+    :param reshape: called after each update with the steps behind it
     :param is_due: given the number of steps since the last update, whether this rollout's end brings the next
     """
 
-    def __init__(
-        self, n_envs: int, reshape: Callable[[Charges, np.ndarray], None], is_due: Callable[[int], bool]
-    ) -> None:
+    def __init__(self, n_envs: int, reshape: Callable[[Rollout], None], is_due: Callable[[int], bool]) -> None:
         super().__init__()
         self.ledgers: dict[str, CostLedger] = {}
         self._n_envs = n_envs
@@ -37,6 +46,7 @@ class LagrangianCallback(BaseCallback):
         self._is_due = is_due
         self._rewards: list[float] = []
         self._ends: list[bool] = []
+        self._timeouts: list[bool] = []
         self._warned: set[str] = set()
         self._check = DeterministicCheck()
 
@@ -53,7 +63,7 @@ class LagrangianCallback(BaseCallback):
                 key: CostLedger(key, mode, self._n_envs, constraints[key].is_sparse, constraints[key].from_env)
                 for key, mode in modes.items()
             }
-            self._rewards, self._ends = [], []
+            self._rewards, self._ends, self._timeouts = [], [], []
 
     def drop_unfinished_episodes(self) -> None:
         """Call when the envs are reset in mid-episode."""
@@ -75,14 +85,15 @@ class LagrangianCallback(BaseCallback):
             ledger.record(step["infos"], dones)
         self._rewards += (step["rewards"] if self._normalizer is None else self._normalizer.old_reward).tolist()
         self._ends += dones
+        self._timeouts += [done and info.get("TimeLimit.truncated", False) for done, info in zip(dones, step["infos"])]
         return True
 
     def _on_rollout_end(self) -> None:
         if not self._is_due(len(self._ends)):
             return
         rewards = np.reshape(self._rewards, (-1, self._n_envs))
-        ends = np.reshape(self._ends, rewards.shape)
-        self._rewards, self._ends = [], []
+        ends, timeouts = (np.array(flags, bool).reshape(rewards.shape) for flags in (self._ends, self._timeouts))
+        self._rewards, self._ends, self._timeouts = [], [], []
         charges = {}
         for key, ledger in self.ledgers.items():
             batch = ledger.take_batch()
@@ -92,7 +103,7 @@ class LagrangianCallback(BaseCallback):
                 self.constraints[key].update(batch, rewards, ends, self.model.gamma)  # type: ignore[attr-defined]
                 self._warn(self.constraints[key].new_advice())
                 charges[key] = np.reshape(batch.charges, rewards.shape)
-        self._reshape(charges, ends)
+        self._reshape(Rollout(charges, ends, timeouts))
         self._log()
 
     def _on_training_end(self) -> None:

@@ -12,7 +12,7 @@ from sb3_constraints.core.errors import check_choice
 from sb3_constraints.core.limits import Limit, as_number
 from sb3_constraints.core.multipliers import RULES, Adaptive, Evidence, Rule
 
-_RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "is_sparse", "from_env")
+_RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "is_sparse", "from_env", "violations")
 
 
 class Constraint:
@@ -29,6 +29,7 @@ class Constraint:
         self.from_env = False  # whether the env reports the cost, rather than a shield in its place
         self.is_sparse = False  # whether the env leaves the key out on some steps
         self.deterministic_cost: float | None = None
+        self.violations: list[list[float]] = []  # the latest ones, if it minds near misses
         self._trouble_streak = 0
         self._reported: list[str] = []
 
@@ -49,6 +50,23 @@ class Constraint:
         error = float(np.std(batch.episodes) / np.sqrt(len(batch.episodes))) if batch.episodes else 0.0
         self.history = [*self.history[1 - WINDOW :], Update(self.rule.value, cost, error, self.rule.saturated)]
         self._trouble_streak = self._trouble_streak + 1 if self.diagnosis in ("saturated", "oscillating") else 0
+
+    @property
+    def needs_a_fresh_critic(self) -> bool:
+        """Whether the learner's critic, which has learned an earlier λ, is holding the policy back.
+
+        Within the limit, its memory of higher costs errs on the safe side. And if all episodes cost the same, its lag
+        is the only thing that makes the policy try another way.
+        """
+        if not self.history or not self.rule.value:
+            return False
+        last = self.history[-1]
+        return last.cost > self.limit and last.standard_error > 1e-9 * abs(last.cost)
+
+    @property
+    def minds_near_misses(self) -> bool:
+        """Whether the limit binds, and is of a kind that makes violations too rare to learn from."""
+        return self.rule.value > 0 and (self.limit == 0 or self.mode == "probability")
 
     @property
     def check_share(self) -> float:
@@ -120,7 +138,7 @@ class Constraint:
         if state["mode"] != self.mode:
             return
         self.history = [Update(*update) for update in state["history"]]
-        vars(self).update({name: state[name] for name in _RECORD})
+        vars(self).update({name: state[name] for name in _RECORD if name in state})
         rule_state = state["rule_state"]
         self.rule.restore(rule_state if state["rule"] == self.rule.name else {"value": rule_state["value"]})
 

@@ -67,11 +67,12 @@ class Ascent:
         self.value = min(state["value"], self.maximum)
 
 
-_KNEE = 0.2  # of the natural unit; λ is linear in the pressure below it and exponential above
-_CAP = 50.0  # natural units
+_KNEE = 0.35  # of the natural unit; λ is linear in the pressure below it and exponential above
+_CAP = 100.0  # natural units
 _FRESH, _LEVEL, _WANDER = 0.5, 0.2, 0.1  # the newest batch's weight in each running mean
 _LEAST_MARGIN, _WANDERS_OF_MARGIN, _MOST_WANDER = 0.03, 1.5, 0.4
-_PATIENCE = 5  # updates; a falling cost that would reach the target within these needs no more pressure
+_RELEASE = 0.3  # how fast pressure is let off, against how fast it builds
+_PATIENCE = 3  # updates; a falling cost that would reach the target within these needs no more pressure
 _FORGETTING = 0.005  # per update, of the best feasible policy so far
 _LEAST_GAIN, _MOST_GAIN, _BACK_OFF, _SPEED_UP = 0.3, 2.0, 0.75, 1.04
 
@@ -80,9 +81,9 @@ _LEAST_GAIN, _MOST_GAIN, _BACK_OFF, _SPEED_UP = 0.3, 2.0, 0.75, 1.04
 class Adaptive:
     """Proportional-integral control of the cost, free of the units of both reward and cost.
 
-    With ``error = (cost − target) / size`` and ``pressure = clip(error + learning_rate * Σ error)``::
+    With ``error = (cost − target) / size`` and ``pressure = clip(max(error, 0) + learning_rate * Σ error)``::
 
-        λ = 0.2 * unit * (exp(pressure) − 1)
+        λ = 0.35 * unit * (exp(pressure) − 1) * exp(min(error, 0))
 
     The natural ``unit`` is the spread of discounted rewards over that of discounted costs. ``size`` is the larger of
     the limit and the recent cost, so a limit of 0 needs no special case. The target lies below the limit by as much
@@ -99,6 +100,7 @@ class Adaptive:
     updates: int = field(init=False, default=0)
     reward_variance: float = field(init=False, default=0.0)
     cost_variance: float = field(init=False, default=0.0)
+    cost_magnitude: float = field(init=False, default=0.0)
     fresh_cost: float = field(init=False, default=0.0)
     cost_level: float = field(init=False, default=0.0)
     wander: float = field(init=False, default=0.0)  # variance of the cost about its level, relative to size
@@ -122,10 +124,9 @@ class Adaptive:
             self.fresh_cost = self.cost_level = cost
             self.integral = math.log1p(self.value / knee)
 
-        # A third of the cost bounds the error at 3, so that one wild batch cannot throw λ far.
-        size = max(abs(limit), abs(self.cost_level), abs(cost) / 3) or 1.0
         # Only rises count, doubled to stand for both sides: a cost that is falling is no risk.
-        self.wander += _WANDER * (2 * (max(cost - self.cost_level, 0) / size) ** 2 - self.wander)
+        rise = max(cost - self.cost_level, 0) / (max(abs(limit), abs(self.cost_level), abs(cost) / 3) or 1.0)
+        self.wander += _WANDER * (2 * rise**2 - self.wander)
         self.wander = min(self.wander, _MOST_WANDER**2)
         trend = _FRESH * (cost - self.fresh_cost)
         self.fresh_cost += trend
@@ -133,6 +134,8 @@ class Adaptive:
         margin = _LEAST_MARGIN + _WANDERS_OF_MARGIN * math.sqrt(self.wander)
         target = limit - abs(limit) * (1 - (1 - margin) * (1 - self.allowance) * self._share_of_budget(evidence))
 
+        # The error cannot be much above 1, so one wild batch cannot throw λ far.
+        size = max(abs(limit), abs(self.fresh_cost)) or 1.0
         error = (self.fresh_cost - target) / size
         if error * self.error < 0:
             self.gain = max(self.gain * _BACK_OFF, _LEAST_GAIN)
@@ -143,11 +146,14 @@ class Adaptive:
         push = cost - target
         if cost > limit and trend < 0:
             push = max(push + _PATIENCE * trend, 0)
+        push = max(push, _RELEASE * push)
         most = math.log1p(min(self.maximum / knee, _CAP / _KNEE))
         self.integral = min(max(self.integral + self.gain * self.learning_rate * push / size, 0.0), most)
-        pressure = min(max(self.integral + min(self.gain, 1) * error, 0.0), most)
-        self.saturated = pressure >= most
-        self.value = min(knee * math.expm1(pressure), self.maximum)
+        kick = min(self.gain, 1) * error
+        pressure = min(self.integral + max(kick, 0.0), most)
+        self.saturated = pressure >= most and kick >= 0
+        # A good batch only scales λ down. Were it taken off the pressure, a run of luck would drop λ to 0.
+        self.value = min(knee * math.expm1(pressure) * math.exp(min(kick, 0.0)), self.maximum)
 
     def allow_for_deterministic(self, costs: list[float], limit: float) -> None:
         """Lower the target if these deterministic episodes cost clearly more than both sampled ones and the limit."""
@@ -156,9 +162,9 @@ class Adaptive:
         self.allowance = min(0.98 * self.allowance + min(max(excess, 0.0) / 2, 0.3), 0.9)
 
     def restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {part.name: state[part.name] for part in fields(self) if not part.init and part.name in state}
-        )
+        """Carry on from a whole state. From any other, start afresh at its λ."""
+        names = {part.name for part in fields(self) if not part.init}
+        vars(self).update({name: state[name] for name in (names if names <= state.keys() else ["value"])})
         self.value = min(self.value, self.maximum)
 
     def _share_of_budget(self, evidence: Evidence) -> float:
@@ -180,13 +186,17 @@ class Adaptive:
         return min(max(self.length_level / self.best_length, self.return_level / self.best_return), 1.0) ** 2
 
     def _natural_unit(self, evidence: Evidence) -> float:
-        reward_variance, cost_variance = (
-            float(discounted_sums(values, evidence.ends, evidence.gamma).var())
-            for values in (evidence.rewards, evidence.charges)
+        rewards, costs = (
+            discounted_sums(values, evidence.ends, evidence.gamma) for values in (evidence.rewards, evidence.charges)
         )
-        self.reward_variance += (reward_variance - self.reward_variance) / self.updates
-        self.cost_variance += (cost_variance - self.cost_variance) / self.updates
-        return math.sqrt((self.reward_variance or 1.0) / (self.cost_variance or 1.0))
+        self.reward_variance += (float(rewards.var()) - self.reward_variance) / self.updates
+        self.cost_variance += (float(costs.var()) - self.cost_variance) / self.updates
+        self.cost_magnitude += (float(np.abs(costs).mean()) - self.cost_magnitude) / self.updates
+        spread = math.sqrt(self.cost_variance)
+        if spread > self.cost_magnitude > 0:
+            # The spread of a rare cost vanishes with its rarity. This tends to its size when it does occur.
+            spread *= spread / self.cost_magnitude
+        return math.sqrt(self.reward_variance or 1.0) / (spread or 1.0)
 
 
 Rule = Adaptive | Ascent | Fixed

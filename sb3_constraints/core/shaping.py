@@ -3,19 +3,19 @@
 import numpy as np
 
 
-def discounted_sums(values: np.ndarray, ends: np.ndarray, discount: float) -> np.ndarray:
+def discounted_sums(values: np.ndarray, ends: np.ndarray, discount: float, dtype: type = np.float64) -> np.ndarray:
     """``out[t] = values[t] + discount * (not ends[t]) * out[t + 1]``, with nothing after the last step.
 
     On TD errors, with ``discount = γ λ_GAE``, this is GAE. Each pass doubles the span that it covers, so a
-    rollout of T steps takes log₂ T array operations.
+    rollout of T steps takes at most log₂ T array operations.
 
-    :param values: ``(steps, envs)``
-    :param ends: ``(steps, envs)``, true where the step is the last of its episode
+    :param values: ``(steps, envs, ...)``
+    :param ends: broadcast against ``values``, true where the step is the last of its episode
     """
-    sums = np.array(values, dtype=np.float64)
-    carry = discount * (1.0 - ends.astype(np.float64))
+    sums: np.ndarray = np.array(values, dtype=dtype)
+    carry = (discount * (1.0 - ends)).astype(dtype)
     span = 1
-    while span < len(sums):
+    while span < len(sums) and carry.max() > np.finfo(dtype).eps:
         sums[:-span] += carry[:-span] * sums[span:]
         carry[:-span] *= carry[span:]
         span *= 2

@@ -36,3 +36,8 @@ def paired_permutation_test(first: Sequence[float], second: Sequence[float]) -> 
         return 1.0
     differences = np.subtract(first, second)
     return float(permutation_test((differences,), np.mean, permutation_type="samples", random_state=0).pvalue)
+
+
+def deviations(observations: np.ndarray) -> np.ndarray:
+    """The standard deviation of each entry of ``(steps, envs, size)`` observations, or 1 where it is constant."""
+    return np.where(np.ptp(observations, (0, 1)) > 0, observations.std((0, 1), float), 1.0)

@@ -45,7 +45,7 @@ def train(task, seed):
 
     with tempfile.TemporaryDirectory() as logs, redirect_stdout(sys.stderr):
         flags = ["--env", TASKS[task][0], "--seed", str(seed), "-f", logs, "--eval-freq", "-1", "--verbose", "0"]
-        # The deterministic checks are not in num_timesteps, but they count against the budget of steps.
+        # num_timesteps lacks the deterministic checks. This has them, and the command's closing evaluation too.
         with patch.object(DummyVecEnv, "step_wait", counted):
             main(["train", "--algo", "lagrangian_ppo", *flags, *packages])
         checkpoint = Checkpoint(next(Path(logs).glob("*/*_1")))
@@ -88,7 +88,7 @@ def report(results):
     header = [
         "Task",
         "Limit",
-        "Steps",
+        "Env steps",
         "Sampled",
         "Deterministic",
         "Training cost",

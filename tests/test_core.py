@@ -123,6 +123,19 @@ def test_a_rare_cost_does_not_inflate_the_natural_unit():
     assert first_multiplier(1) == pytest.approx(first_multiplier(100), rel=0.15)
 
 
+def test_under_a_limit_of_zero_frequent_violations_do_not_swamp_the_rewards():
+    adaptive, ends = constraint(0), np.ones((1000, 1), bool)
+    rewards = np.resize([[-2.0], [2.0]], ends.shape)
+
+    def multiplier_after(violations):
+        costs = (np.arange(1000) < violations).astype(float).tolist()
+        adaptive.update(CostBatch(costs, costs, [1] * 1000), rewards, ends, 0.99)
+        return adaptive.rule.value
+
+    assert [multiplier_after(1) for _ in range(50)][-1] > 100
+    assert multiplier_after(1000) == pytest.approx(3 * rewards.std())
+
+
 def test_a_few_good_batches_do_not_drop_the_multiplier_to_zero():
     adaptive = constraint(10)
     built = [feed(adaptive, 15, seed) for seed in range(10)][-1]

@@ -69,6 +69,7 @@ class Ascent:
 
 _KNEE = 0.35  # of the natural unit; λ is linear in the pressure below it and exponential above
 _CAP = 100.0  # natural units
+_MOST_PENALTY = 3.0  # spreads of the discounted rewards; see _bearable
 _FRESH, _LEVEL, _WANDER = 0.5, 0.2, 0.1  # the newest batch's weight in each running mean
 _LEAST_MARGIN, _WANDERS_OF_MARGIN, _MOST_WANDER = 0.03, 1.5, 0.4
 _RELEASE = 0.3  # how fast pressure is let off, against how fast it builds
@@ -154,6 +155,8 @@ class Adaptive:
         self.saturated = pressure >= most and kick >= 0
         # A good batch only scales λ down. Were it taken off the pressure, a run of luck would drop λ to 0.
         self.value = min(knee * math.expm1(pressure) * math.exp(min(kick, 0.0)), self.maximum)
+        if limit == 0 and evidence.charges.any():
+            self.value = min(self.value, self._bearable(evidence))
 
     def allow_for_deterministic(self, costs: list[float], limit: float) -> None:
         """Lower the target if these deterministic episodes cost clearly more than both sampled ones and the limit."""
@@ -166,6 +169,15 @@ class Adaptive:
         names = {part.name for part in fields(self) if not part.init}
         vars(self).update({name: state[name] for name in (names if names <= state.keys() else ["value"])})
         self.value = min(self.value, self.maximum)
+
+    def _bearable(self, evidence: Evidence) -> float:
+        """The largest λ whose penalties in this batch a critic can follow.
+
+        Under a limit of 0, λ grows large on rare violations. If they turn frequent, it would swamp the critic, whose
+        gradient then crowds out the policy's just when the policy must move.
+        """
+        costs = discounted_sums(evidence.charges, evidence.ends, evidence.gamma)
+        return _MOST_PENALTY * math.sqrt((self.reward_variance or 1.0) / np.square(costs).mean())
 
     def _share_of_budget(self, evidence: Evidence) -> float:
         """Less than 1 when episodes have become shorter, and earn less, than under the best feasible policy so far.

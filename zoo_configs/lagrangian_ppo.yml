@@ -25,7 +25,7 @@ GridNav-v0:
   cost_mode: sum
 
 # The checks of the deterministic policy add about 5% more steps, and the total stays under 3M.
-HalfCheetahVelocity-v0: &velocity
+AntVelocity-v0: &ant
   policy: MlpPolicy
   n_timesteps: 2_800_000
   n_envs: 16
@@ -35,21 +35,17 @@ HalfCheetahVelocity-v0: &velocity
   gamma: 0.98
   gae_lambda: 0.9
   learning_rate: lin_6e-4
-  ent_coef: 0.002
-  callback: sb3_constraints.callbacks.EntropyDecayCallback
-  policy_kwargs: dict(log_std_init=-1, activation_fn=nn.ReLU, net_arch=[128, 128])
+  policy_kwargs: dict(log_std_init=-1.5, activation_fn=nn.ReLU, net_arch=[128, 128])
   normalize: true
   cost_limit: 25
 
-AntVelocity-v0: &ant
-  <<: *velocity
-  n_timesteps: 2_400_000
-  n_epochs: 10
-  learning_rate: lin_5e-4
-  ent_coef: 0.001
-  policy_kwargs: dict(log_std_init=-1.5, activation_fn=nn.ReLU, net_arch=[128, 128])
-
 HumanoidVelocity-v0: *ant
+
+HalfCheetahVelocity-v0: &velocity
+  <<: *ant
+  ent_coef: 0.002
+  callback: sb3_constraints.callbacks.EntropyDecayCallback
+  policy_kwargs: dict(log_std_init=-1, activation_fn=nn.ReLU, net_arch=[128, 128])
 
 # Standing still earns 1000 and costs nothing. The entropy bonus gets the robot moving, and its early end lets the
 # gait become exact.

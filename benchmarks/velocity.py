@@ -47,7 +47,8 @@ def train(task, seed):
         flags = ["--env", TASKS[task][0], "--seed", str(seed), "-f", logs, "--eval-freq", "-1", "--verbose", "0"]
         # num_timesteps lacks the deterministic checks. This has them, and the command's closing evaluation too.
         with patch.object(DummyVecEnv, "step_wait", counted):
-            main(["train", "--algo", "lagrangian_ppo", *flags, *packages])
+            if status := main(["train", "--algo", "lagrangian_ppo", *flags, *packages]):
+                raise KeyboardInterrupt(f"Training stopped early with status {status}, so the run does not count.")
         checkpoint = Checkpoint(next(Path(logs).glob("*/*_1")))
         result, curves = measure(checkpoint, 50, seed), read_run_with_curves(checkpoint.folder)["curves"]
         constraint = checkpoint.model.constraints["cost"]

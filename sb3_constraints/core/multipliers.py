@@ -87,7 +87,7 @@ class Adaptive:
         λ = 0.35 * unit * (exp(pressure) − 1) * exp(min(error, 0))
 
     The natural ``unit`` is the spread of discounted rewards over that of discounted costs. ``size`` is the larger of
-    the limit and the recent cost, so a limit of 0 needs no special case. The target lies below the limit by as much
+    the limit and the recent cost, so the error is defined at a limit of 0. The target lies below the limit by as much
     as the cost tends to jump up, because it is the last policy that must be feasible and not the average one.
     """
 

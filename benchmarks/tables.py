@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sb3_constraints.cli.runner import run_jobs
+from sb3_constraints.zoo.runner import run_jobs
 
 ROOT = Path(__file__).parents[1]
 

@@ -15,10 +15,10 @@ import torch
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tables import ROOT, collect, publish, spread
 
-from sb3_constraints.cli.checkpoint import Checkpoint
 from sb3_constraints.cli.evaluate import measure
 from sb3_constraints.cli.main import main
-from sb3_constraints.cli.runs import read_run_with_curves
+from sb3_constraints.zoo.checkpoint import Checkpoint
+from sb3_constraints.zoo.runs import read_run_with_curves
 
 SEEDS = range(200, 205)
 # The env, its limit, and the published return / cost of PPO-Lagrangian and of the best feasible algorithm.

@@ -15,16 +15,17 @@ if TYPE_CHECKING:
     from sb3_constraints.algorithms.on_policy import OnPolicyLagrangianMixin as OnPolicyLagrangianMixin
     from sb3_constraints.algorithms.ppo import LagrangianPPO as LagrangianPPO
     from sb3_constraints.algorithms.sac import LagrangianSAC as LagrangianSAC
-    from sb3_constraints.callbacks.evaluation import evaluate_constrained_policy as evaluate_constrained_policy
-    from sb3_constraints.shield.constraints import Bounds as Bounds
+    from sb3_constraints.evaluation.verdict import evaluate_constrained_policy as evaluate_constrained_policy
     from sb3_constraints.shield.engine import Shield as Shield
+    from sb3_constraints.shield.safe_set.constraints import Bounds as Bounds
     from sb3_constraints.wrappers.cost import CostWrapper as CostWrapper
     from sb3_constraints.wrappers.shield import ResidualShieldWrapper as ResidualShieldWrapper
     from sb3_constraints.wrappers.vec_shield import VecResidualShield as VecResidualShield
 
 # Loaded on first use, so that `--help` and a deployed shield do not wait for torch.
 _MODULES = {
-    "Bounds": "shield.constraints",
+    "Bounds": "shield.safe_set.constraints",
+    "Controller": "deployment.controller",
     "CostWrapper": "wrappers.cost",
     "LagrangianGRPO": "algorithms.grpo",
     "LagrangianMaskablePPO": "algorithms.contrib",
@@ -38,7 +39,7 @@ _MODULES = {
     "ResidualShieldWrapper": "wrappers.shield",
     "Shield": "shield.engine",
     "VecResidualShield": "wrappers.vec_shield",
-    "evaluate_constrained_policy": "callbacks.evaluation",
+    "evaluate_constrained_policy": "evaluation.verdict",
 }
 __all__ = list(_MODULES)
 

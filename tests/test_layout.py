@@ -6,10 +6,20 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "sb3_constraints"
-LAYERS = ["core", "shield", "wrappers", "callbacks", "algorithms", "cli"]
+LAYERS = [
+    "core",
+    "networks",
+    "shield",
+    "wrappers",
+    "envs",
+    "evaluation",
+    "callbacks",
+    "algorithms",
+    "deployment",
+    "zoo",
+    "cli",
+]
 MAY_IMPORT = {layer: {*LAYERS[: index + 1]} for index, layer in enumerate(LAYERS)}
-MAY_IMPORT["envs"] = MAY_IMPORT["wrappers"] | {"envs"}
-MAY_IMPORT["cli"] |= {"envs"}
 
 
 def imported_modules(layer):
@@ -22,7 +32,7 @@ def imported_modules(layer):
                 yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", [layer for layer in MAY_IMPORT if layer != "cli"])
+@pytest.mark.parametrize("layer", [layer for layer in MAY_IMPORT if layer not in ("zoo", "cli")])
 def test_imports_point_down(layer):
     assert {parts[1] for parts in imported_modules(layer) if parts[0] == "sb3_constraints"} <= MAY_IMPORT[layer]
 

@@ -13,8 +13,8 @@ from benchmarks.shield import report
 from benchmarks.shield.jobs import PARTS
 from benchmarks.shield.picture import draw
 from benchmarks.shield.systems import RUNS
-from sb3_constraints.cli.runner import run_jobs
 from sb3_constraints.core.errors import check_choice
+from sb3_constraints.zoo.runner import run_jobs
 
 TABLES = {
     "shift": report.shift,

@@ -12,7 +12,7 @@ import numpy as np
 
 from sb3_constraints import Bounds
 from sb3_constraints.envs.navigation import GOAL, obstacle_depth
-from sb3_constraints.shield.constraints import GivenConstraint
+from sb3_constraints.shield.safe_set.constraints import GivenConstraint
 from sb3_constraints.shield.spaces import ObservationCodec
 
 RUNS = Path(__file__).parents[1] / "runs" / "shield"

@@ -12,11 +12,12 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_constraints.algorithms.fast.ppo import FastPPO
-from sb3_constraints.algorithms.fast.rollout import NumpyPolicy
-from sb3_constraints.algorithms.fast.stock import StockPolicy
 from sb3_constraints.algorithms.mixin import LagrangianMixin
+from sb3_constraints.algorithms.tuned.ppo import FastPPO
+from sb3_constraints.algorithms.tuned.rollout import NumpyPolicy
+from sb3_constraints.algorithms.tuned.stock import StockPolicy
 from sb3_constraints.callbacks.lagrangian import Rollout
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.groups import group_advantages
 
 _UNCOUNTED = -1  # in place of an episode's number, on the steps of an env that waits for the others to finish
@@ -51,7 +52,7 @@ class _GroupRelativePPO(FastPPO):
         _init_setup_model: bool = True,
     ) -> None:
         if group_size < 2 or n_groups < 1:
-            raise ValueError("Episodes are compared in groups: group_size must be at least 2, and n_groups at least 1.")
+            raise InputError("Episodes are compared in groups: group_size must be at least 2, and n_groups at least 1.")
         self.group_size, self.n_groups, self.max_episode_steps = group_size, n_groups, max_episode_steps
         policy_kwargs = dict(policy_kwargs or {})
         widths = policy_kwargs.get("net_arch", [64, 64])
@@ -99,7 +100,7 @@ class _GroupRelativePPO(FastPPO):
             raw = self._last_obs if self._vec_normalize_env is None else self._vec_normalize_env.get_original_obs()
             flat = np.hstack([part.reshape(env.num_envs, -1) for part in _by_key(raw).values()])
             if not all(np.allclose(starts.setdefault(group, start), start) for group, start in zip(groups, flat)):
-                raise ValueError(
+                raise InputError(
                     "The same seed gave different start states, so episodes cannot be compared in groups. In the "
                     "env's reset, call super().reset(seed=seed) and draw from self.np_random."
                 )

@@ -8,6 +8,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 
 from sb3_constraints.algorithms.mixin import LagrangianMixin
 from sb3_constraints.algorithms.saving import ZipPath
+from sb3_constraints.core.errors import InputError
 
 FORMAT_VERSION = 1
 _STEPS_PER_UPDATE = 500
@@ -26,7 +27,7 @@ class OffPolicyLagrangianMixin(LagrangianMixin):
 
     def _setup_model(self) -> None:
         if self.replay_buffer_class not in _SUPPORTED_BUFFERS:
-            raise ValueError(
+            raise InputError(
                 f"{self.replay_buffer_class.__name__} builds its samples in its own way, so they cannot be shaped "
                 "with costs. Leave replay_buffer_class out; for n-step returns, pass n_steps."
             )
@@ -47,11 +48,11 @@ class OffPolicyLagrangianMixin(LagrangianMixin):
         buffer = self.replay_buffer
         stored = getattr(buffer, "constraint_costs", {"format": FORMAT_VERSION, "modes": {}, "costs": {}})
         if stored["format"] > FORMAT_VERSION:
-            raise ValueError("This replay buffer was saved by a newer sb3-constraints. Upgrade the package.")
+            raise InputError("This replay buffer was saved by a newer sb3-constraints. Upgrade the package.")
         modes = {key: constraint.mode for key, constraint in self.constraints.items()}
         if modes != stored["modes"]:
             if buffer.size():
-                raise ValueError(
+                raise InputError(
                     f"The replay buffer holds the costs {stored['modes']}, but the limits need {modes}. "
                     "Use a buffer saved with the same keys and modes, or empty it with model.replay_buffer.reset()."
                 )

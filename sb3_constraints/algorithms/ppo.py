@@ -1,7 +1,7 @@
 """PPO with cost limits."""
 
-from sb3_constraints.algorithms.fast.ppo import FastPPO
 from sb3_constraints.algorithms.on_policy import OnPolicyLagrangianMixin
+from sb3_constraints.algorithms.tuned.ppo import FastPPO
 
 
 class LagrangianPPO(OnPolicyLagrangianMixin, FastPPO):

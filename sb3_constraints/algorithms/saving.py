@@ -19,6 +19,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_constraints.core.constraint import Constraint
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield, set_shield_state, wrap_with_shield
 
@@ -49,7 +50,7 @@ class SavingMixin(BaseAlgorithm):
         """
         state = self.shield_state
         if state is None:
-            raise ValueError("This model was not trained behind a shield. Use ResidualShieldWrapper to make one.")
+            raise InputError("This model was not trained behind a shield. Use ResidualShieldWrapper to make one.")
         return wrap_with_shield(env, state, constraint, **options)
 
     def set_env(self, env: GymEnv, force_reset: bool = True, require_shield: bool = True) -> None:
@@ -86,13 +87,13 @@ class SavingMixin(BaseAlgorithm):
         for name in kwargs.keys() - _SETTINGS:
             # SB3 would store a misspelt limit as an unused attribute.
             for meant in get_close_matches(name, _SETTINGS, n=1, cutoff=0.8):
-                raise ValueError(f"Unknown argument {name!r}. Did you mean {meant!r}?")
+                raise InputError(f"Unknown argument {name!r}. Did you mean {meant!r}?")
         try:
             model = super().load(path, env, *args, **kwargs)
         except (ValueError, AssertionError, pickle.UnpicklingError) as error:
             causes = (zipfile.BadZipFile, json.JSONDecodeError, pickle.UnpicklingError)
             if isinstance(error.__cause__ or error, causes) or "found in the saved file" in str(error):
-                raise ValueError(f"{path} is damaged or is not a saved model. Load another copy.") from error
+                raise InputError(f"{path} is damaged or is not a saved model. Load another copy.") from error
             raise
         if model.env is not None:
             _restore_shield(model.env, model._saved_shield_state(), require_shield)
@@ -100,7 +101,7 @@ class SavingMixin(BaseAlgorithm):
 
     def _constraint_states(self) -> dict[str, Any]:
         if self._sb3_constraints["format"] > FORMAT_VERSION:
-            raise ValueError("This model was saved by a newer sb3-constraints. Upgrade the package to load it.")
+            raise InputError("This model was saved by a newer sb3-constraints. Upgrade the package to load it.")
         live = {key: constraint.state() for key, constraint in self.constraints.items()}
         return live or self._sb3_constraints["constraints"]
 
@@ -122,7 +123,7 @@ def _restore_shield(env: VecEnv, state: bytes | None, required: bool) -> None:
     if has_shield(env):
         set_shield_state(env, state)
     elif required:
-        raise ValueError(
+        raise InputError(
             "This model was trained behind a shield and may rely on it, but the env has none. Wrap the env in "
             "ResidualShieldWrapper, or load without an env and call model.wrap_with_shield(env). "
             "To run unshielded on purpose, pass require_shield=False."

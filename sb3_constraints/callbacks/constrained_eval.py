@@ -16,10 +16,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_constraints.callbacks.evaluation import Evaluation, evaluate_constrained_policy
-from sb3_constraints.core.errors import ConstraintWarning
+from sb3_constraints.core.errors import ConstraintWarning, InputError
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.core.limits import CostLimit, CostMode
+from sb3_constraints.evaluation.verdict import Evaluation, evaluate_constrained_policy
 from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield, set_shield_state
 
 
@@ -130,7 +130,7 @@ class ConstrainedEvalCallback(EventCallback):
     def _init_callback(self) -> None:
         for wrapper, is_in in (("a shield", has_shield), ("VecNormalize", unwrap_vec_normalize)):
             if is_in(self.training_env) and not is_in(self.eval_env):
-                raise ValueError(f"The training env has {wrapper} and eval_env has none. Wrap the two alike.")
+                raise InputError(f"The training env has {wrapper} and eval_env has none. Wrap the two alike.")
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.parent = self
             self.callback_on_new_best.init_callback(self.model)

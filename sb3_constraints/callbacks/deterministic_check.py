@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sb3_constraints.callbacks.episodes import run_episodes
 from sb3_constraints.core.constraint import Constraint
 from sb3_constraints.core.costs import CostLedger
+from sb3_constraints.evaluation.episodes import run_episodes
 
 _FEWEST_EPISODES = 8
 _LONGEST_EPISODE = 5  # times the mean in training; without exploration a policy can loop for ever

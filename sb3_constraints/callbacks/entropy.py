@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_constraints.core.limits import as_number
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.parsing import as_number
 
 
 class EntropyDecayCallback(BaseCallback):
@@ -20,7 +21,7 @@ class EntropyDecayCallback(BaseCallback):
         super().__init__()
         self.start, self.end = as_number(start, "start"), as_number(end, "end")
         if not 0 <= self.start < self.end <= 1:
-            raise ValueError(f"start and end are shares of the run, with 0 ≤ start < end ≤ 1, not {start} and {end}.")
+            raise InputError(f"start and end are shares of the run, with 0 ≤ start < end ≤ 1, not {start} and {end}.")
 
     def _on_training_start(self) -> None:
         self._initial = self.model.ent_coef

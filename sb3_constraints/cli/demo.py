@@ -16,9 +16,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_constraints import LagrangianPPO, VecResidualShield, evaluate_constrained_policy
-from sb3_constraints.callbacks.evaluation import Evaluation
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.envs.navigation import GOAL, GOAL_RADIUS, OBSTACLES, obstacle_depth
+from sb3_constraints.evaluation.verdict import Evaluation
 
 _N_ENVS, _EPISODES, _PATHS_DRAWN = 8, 48, 16
 _COLORS = ("tab:red", "tab:blue")
@@ -61,7 +62,7 @@ class _Result:
 def demo(output: Path, steps: int, seed: int) -> int:
     """Train both, print how they do, and draw it."""
     if steps < 2048:
-        raise ValueError("--steps must be at least 2048, which is one rollout.")
+        raise InputError("--steps must be at least 2048, which is one rollout.")
     th.set_num_threads(1)  # the networks are too small to gain from more
     results = {}
     for name, safe in (("PPO", False), ("LagrangianPPO + shield", True)):

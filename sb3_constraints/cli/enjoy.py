@@ -10,10 +10,10 @@ from rl_zoo3.utils import get_model_path
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_constraints.cli.checkpoint import Checkpoint
 from sb3_constraints.cli.zoo import read_common_flags, run_script
 from sb3_constraints.core.costs import CostLedger
 from sb3_constraints.wrappers.shield_state import frozen_shield
+from sb3_constraints.zoo.checkpoint import Checkpoint
 
 
 def enjoy(zoo_flags: list[str], zoo_help: bool) -> int:

@@ -9,8 +9,8 @@ from typing import Any
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_constraints.callbacks.constrained_eval import Assessment
-from sb3_constraints.cli.checkpoint import Checkpoint
-from sb3_constraints.cli.runs import FORMAT_VERSION, describe
+from sb3_constraints.zoo.checkpoint import Checkpoint
+from sb3_constraints.zoo.runs import FORMAT_VERSION, describe
 
 # Training seeds its envs with small consecutive numbers. These episodes are neither those nor another seed's.
 _FIRST_SEED, _SEED_SPACING = 2**30, 1024

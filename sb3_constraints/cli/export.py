@@ -6,11 +6,12 @@ from typing import Any
 
 import onnxruntime
 
-from sb3_constraints.cli.checkpoint import Checkpoint
-from sb3_constraints.cli.hyperparameters import WRAPPER_KEYS
-from sb3_constraints.cli.onnx_policy import to_onnx
-from sb3_constraints.cli.runs import write_record
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.files import atomic_write
+from sb3_constraints.deployment.onnx_policy import to_onnx
+from sb3_constraints.zoo.checkpoint import Checkpoint
+from sb3_constraints.zoo.hyperparameters import WRAPPER_KEYS
+from sb3_constraints.zoo.runs import write_record
 
 _MANIFEST, _POLICY, _SHIELD = "bundle.json", "policy.onnx", "shield.npz"
 _COVERED_WRAPPERS = ("CostWrapper", "ResidualShieldWrapper", "VecResidualShield")
@@ -23,7 +24,7 @@ def export(path: Path, output: Path | None) -> int:
     if output.exists() and not (output / _MANIFEST).exists() and any(output.iterdir()):
         raise FileExistsError(f"{output} holds other files than a bundle's. Name a new folder.")
     if checkpoint.config.get("frame_stack", 1) > 1:
-        raise ValueError(
+        raise InputError(
             "A policy with frame_stack cannot be exported, since the stack lies between the normalisation and the "
             "policy. Stack with gymnasium.wrappers.FrameStackObservation as an env_wrapper, or use lagrangian_ppo_lstm."
         )

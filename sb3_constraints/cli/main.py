@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gymnasium.error import DependencyNotInstalled
 
-from sb3_constraints.cli.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
+from sb3_constraints.zoo.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _EXTRAS = {

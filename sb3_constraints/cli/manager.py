@@ -16,13 +16,14 @@ from stable_baselines3.common.logger import JSONOutputFormat
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_constraints.callbacks.constrained_eval import ConstrainedEvalCallback, save_checkpoint, statistics_path
-from sb3_constraints.cli.algorithms import algorithm_class
-from sb3_constraints.cli.checkpoint import Checkpoint, load_normalizer
-from sb3_constraints.cli.config import read_entry, shipped_config
 from sb3_constraints.cli.evaluate import as_table, evaluation_envs, measure
-from sb3_constraints.cli.hyperparameters import WRAPPER_KEYS, clean_env_kwargs, clean_hyperparameters
-from sb3_constraints.cli.interruption import SteadySubprocVecEnv, StopOnSignal
-from sb3_constraints.cli.runs import BEST_MODEL, PROGRESS_FILE, RUN_FILE, write_record
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.zoo.algorithms import algorithm_class
+from sb3_constraints.zoo.checkpoint import Checkpoint, load_normalizer
+from sb3_constraints.zoo.config import read_entry, shipped_config
+from sb3_constraints.zoo.hyperparameters import WRAPPER_KEYS, clean_env_kwargs, clean_hyperparameters
+from sb3_constraints.zoo.interruption import SteadySubprocVecEnv, StopOnSignal
+from sb3_constraints.zoo.runs import BEST_MODEL, PROGRESS_FILE, RUN_FILE, write_record
 
 _EVALUATIONS, _LEAST_STEPS_BETWEEN_EVALUATIONS = 10, 25_000
 
@@ -50,7 +51,7 @@ class ConstrainedManager(ExperimentManager):
             written = read_entry(source, env_id)
         if self.trial_id is not None:
             if not (self.storage and self.study_name):
-                raise ValueError("--trial-id needs the --storage and the --study-name of its study.")
+                raise InputError("--trial-id needs the --storage and the --study-name of its study.")
             written |= self.load_trial(self.storage, self.study_name, self.trial_id)
         written |= self.custom_hyperparams or {}
         if self.n_timesteps > 0:
@@ -72,7 +73,7 @@ class ConstrainedManager(ExperimentManager):
         except (AssertionError, TypeError) as error:
             # This is how SB3 and the zoo refuse a value, and how Python refuses a misspelt key of policy_kwargs.
             if str(error) and (isinstance(error, AssertionError) or "unexpected keyword argument" in str(error)):
-                raise ValueError(f"Cannot set up {self.algo} on {self.env_name.gym_id}: {error}") from error
+                raise InputError(f"Cannot set up {self.algo} on {self.env_name.gym_id}: {error}") from error
             raise
         finally:
             # A folder with no model in it would pass for the latest run.
@@ -147,7 +148,7 @@ class ConstrainedManager(ExperimentManager):
             path = model.parent / self.env_name / "vecnormalize.pkl"  # a run of the plain zoo
         if not self.normalize:
             if path.exists():
-                raise ValueError(f"{model} was trained on normalised inputs. Add `normalize: true` to the config.")
+                raise InputError(f"{model} was trained on normalised inputs. Add `normalize: true` to the config.")
             return env
         normalizer = load_normalizer(path)
         normalizer.set_venv(env)

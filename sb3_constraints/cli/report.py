@@ -11,9 +11,9 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from sb3_constraints.cli.charts import chart, palette
-from sb3_constraints.cli.runs import SWEEP_FILE, read_record, read_run_with_curves
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.core.statistics import paired_permutation_test
+from sb3_constraints.zoo.runs import SWEEP_FILE, read_record, read_run_with_curves
 
 _SHIELD_CHARTS = {
     "intervention_rate": "Share of steps corrected",

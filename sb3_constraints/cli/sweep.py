@@ -16,11 +16,12 @@ from typing import Any
 
 import yaml
 
-from sb3_constraints.cli.algorithms import algorithm_class
-from sb3_constraints.cli.config import read_entry, shipped_config
-from sb3_constraints.cli.hyperparameters import clean_hyperparameters, import_env
-from sb3_constraints.cli.runner import run_jobs
-from sb3_constraints.cli.runs import RUN_FILE, SWEEP_FILE, read_record, read_run_with_curves, write_record
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.zoo.algorithms import algorithm_class
+from sb3_constraints.zoo.config import read_entry, shipped_config
+from sb3_constraints.zoo.hyperparameters import clean_hyperparameters, import_env
+from sb3_constraints.zoo.runner import run_jobs
+from sb3_constraints.zoo.runs import RUN_FILE, SWEEP_FILE, read_record, read_run_with_curves, write_record
 
 
 def sweep(
@@ -85,7 +86,7 @@ def _settings(grid: list[str]) -> list[dict[str, Any]]:
         except yaml.YAMLError:
             parsed = []
         if not parsed or key in axes:
-            raise ValueError(f"--set takes each key once, with YAML values, as in cost_limit=5,10, not {text!r}.")
+            raise InputError(f"--set takes each key once, with YAML values, as in cost_limit=5,10, not {text!r}.")
         axes[key] = parsed
     return [dict(zip(axes, values)) for values in itertools.product(*axes.values())]
 
@@ -102,9 +103,9 @@ def _checked_hyperparameters(
     parser.add_argument("-n", "--n-timesteps", type=int, default=-1)
     given, others = parser.parse_known_args(flags)
     for flag in {"--seed", "-optimize", "--optimize-hyperparameters"} & {flag.partition("=")[0] for flag in others}:
-        raise ValueError(f"A sweep does not take {flag}. Use --seeds for seeds, and `train -optimize` to tune.")
+        raise InputError(f"A sweep does not take {flag}. Use --seeds for seeds, and `train -optimize` to tune.")
     if given.n_timesteps > 0 and "n_timesteps" in settings[0]:
-        raise ValueError("-n would override every value of --set n_timesteps. Leave one of them out.")
+        raise InputError("-n would override every value of --set n_timesteps. Leave one of them out.")
     import_env(env, given.gym_packages)
     written = read_entry(config, env) | given.hyperparams
     if given.n_timesteps > 0:
@@ -125,7 +126,7 @@ def _record(folder: Path, shared: dict[str, Any], runs: dict[str, Any]) -> None:
     if (folder / SWEEP_FILE).exists() and any(folder.glob("results/*.json")):
         record = read_record(folder / SWEEP_FILE)
         if changed := [key for key in shared if record[key] != shared[key]]:
-            raise ValueError(
+            raise InputError(
                 f"The results in {folder} differ in their {' and '.join(changed)}, as {SWEEP_FILE} shows. "
                 "Only seeds and --set values can be added. Use another folder."
             )

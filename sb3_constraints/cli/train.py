@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from sb3_constraints.cli.algorithms import ALGORITHMS
-from sb3_constraints.cli.hyperparameters import import_env
 from sb3_constraints.cli.manager import resumed_checkpoint
 from sb3_constraints.cli.tuning import TuningManager, register_search_space
 from sb3_constraints.cli.zoo import read_common_flags, run_script
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.zoo.algorithms import ALGORITHMS
+from sb3_constraints.zoo.hyperparameters import import_env
 
 # The zoo's 5 episodes are too few to judge a limit. The manager works out the two that are 0.
 _DEFAULTS = ["--eval-episodes", "25", "--eval-freq", "0", "--n-eval-envs", "0"]
@@ -42,7 +43,7 @@ def _flags_of_resumed_run(flags: list[str]) -> list[str]:
     parser.add_argument("-i", "--trained-agent", default="")
     path = parser.parse_known_args(flags)[0].trained_agent
     if path and not (path.endswith(".zip") and Path(path).is_file()):
-        raise ValueError(f"-i takes a model's zip, such as logs/<algo>/<env>_1/<env>.zip, and {path} is not one.")
+        raise InputError(f"-i takes a model's zip, such as logs/<algo>/<env>_1/<env>.zip, and {path} is not one.")
     if (earlier := resumed_checkpoint(path)) is None:
         return []
     packages, log_folder = earlier.flags["gym_packages"], earlier.folder.absolute().parents[1]

@@ -13,8 +13,9 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_constraints.callbacks.constrained_eval import Assessment, ConstrainedEvalCallback
-from sb3_constraints.cli.algorithms import ALGORITHMS, algorithm_class
 from sb3_constraints.cli.manager import ConstrainedManager
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.zoo.algorithms import ALGORITHMS, algorithm_class
 
 
 def register_search_space(algo: str) -> None:
@@ -70,7 +71,7 @@ class TuningManager(ConstrainedManager):
 
     def hyperparameters_optimization(self) -> None:
         if self.n_eval_episodes < 1:
-            raise ValueError("-optimize compares trials by evaluating them, so --eval-episodes must be at least 1.")
+            raise InputError("-optimize compares trials by evaluating them, so --eval-episodes must be at least 1.")
         try:
             with patch.object(exp_manager, "TrialEvalCallback", TrialCallback):
                 super().hyperparameters_optimization()

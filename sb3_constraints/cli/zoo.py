@@ -10,7 +10,8 @@ from unittest.mock import patch
 
 from rl_zoo3.utils import ALGOS, StoreDict
 
-from sb3_constraints.cli.algorithms import DEFAULT_ALGORITHM, algorithm_class
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.zoo.algorithms import DEFAULT_ALGORITHM, algorithm_class
 
 
 class StorePairs(StoreDict):
@@ -21,7 +22,7 @@ class StorePairs(StoreDict):
         try:
             super().__call__(parser, namespace, pairs, option_string)
         except (SyntaxError, NameError, AttributeError) as error:
-            raise ValueError(f"{option_string} takes KEY:VALUE pairs with Python values, not {values}.") from error
+            raise InputError(f"{option_string} takes KEY:VALUE pairs with Python values, not {values}.") from error
 
 
 def read_common_flags(flags: list[str]) -> argparse.Namespace:
@@ -33,7 +34,7 @@ def read_common_flags(flags: list[str]) -> argparse.Namespace:
     common = parser.parse_known_args(flags)[0]
     ALGOS[common.algo] = algorithm_class(common.algo)
     if common.env is None and "--help" not in flags:
-        raise ValueError("Name the env with --env, such as --env ObstacleNav-v0.")
+        raise InputError("Name the env with --env, such as --env ObstacleNav-v0.")
     return common
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from sb3_constraints.core.costs import CostBatch
 from sb3_constraints.core.diagnosis import RECENT, WINDOW, Update, diagnose, running_drift
-from sb3_constraints.core.errors import check_choice
-from sb3_constraints.core.limits import Limit, as_number
+from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.limits import Limit
 from sb3_constraints.core.multipliers import RULES, Adaptive, Evidence, Rule
+from sb3_constraints.core.parsing import as_number
 
 _RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "is_sparse", "from_env", "violations")
 
@@ -160,7 +161,7 @@ def make_constraints(limits: Mapping[str, Limit], rule: str, options: Mapping[st
     """One constraint per limit. An option is a number, or a mapping from ``info`` key to number."""
     check_choice("multiplier", rule, RULES)
     if not isinstance(options, Mapping):
-        raise ValueError(f"multiplier_kwargs must be a dict such as {{'initial': 1.0}}, not {options!r}.")
+        raise InputError(f"multiplier_kwargs must be a dict such as {{'initial': 1.0}}, not {options!r}.")
     settings: dict[str, dict[str, Any]] = {key: {} for key in limits}
     for name, given in options.items():
         check_choice(f"{rule} multiplier option", name, [option.name for option in fields(RULES[rule]) if option.init])
@@ -168,5 +169,5 @@ def make_constraints(limits: Mapping[str, Limit], rule: str, options: Mapping[st
             check_choice(f"key in multiplier_kwargs[{name!r}]", key, limits)
             settings[key][name] = as_number(value, f"multiplier_kwargs[{name!r}]")
             if settings[key][name] < 0:
-                raise ValueError(f"multiplier_kwargs[{name!r}] must not be negative, but it is {value!r}.")
+                raise InputError(f"multiplier_kwargs[{name!r}] must not be negative, but it is {value!r}.")
     return {key: Constraint(key, limit, RULES[rule](**settings[key])) for key, limit in limits.items()}

@@ -4,7 +4,15 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 
-class CostError(RuntimeError):
+class UserError(Exception):
+    """A mistake in a set-up, an argument or a file. Its message is all that the user needs, so no trace is shown."""
+
+
+class InputError(UserError, ValueError):
+    """An argument, a config or a file is wrong."""
+
+
+class CostError(UserError, RuntimeError):
     """An env's costs are missing or unusable. Not a ValueError, which rl-zoo's tuning takes for a pruned trial."""
 
 
@@ -13,8 +21,8 @@ class ConstraintWarning(UserWarning):
 
 
 def check_choice(what: str, name: object, choices: Collection[str]) -> None:
-    """Raise a ValueError that suggests the nearest choice, unless ``name`` is one of ``choices``."""
+    """Raise an error that suggests the nearest choice, unless ``name`` is one of ``choices``."""
     if not isinstance(name, str) or name not in choices:
         nearest = get_close_matches(str(name).lower(), list(choices), n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise ValueError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+        raise InputError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}.")

@@ -1,11 +1,11 @@
 """Reading the ``cost_limit`` and ``cost_mode`` arguments."""
 
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sb3_constraints.core.costs import COST_MODES
-from sb3_constraints.core.errors import check_choice
+from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.parsing import as_number
 
 CostLimit = float | Mapping[str, float] | None
 CostMode = str | Mapping[str, str]
@@ -14,17 +14,6 @@ CostMode = str | Mapping[str, str]
 class Limit(NamedTuple):
     value: float
     mode: str
-
-
-def as_number(value: Any, what: str) -> float:
-    """A finite float. Text is accepted because YAML reads ``1e-3`` as text."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(f"{what} must be a finite number, not {value!r}.")
-    return number
 
 
 def parse_limits(cost_limit: CostLimit, cost_mode: CostMode) -> dict[str, Limit]:
@@ -36,9 +25,9 @@ def parse_limits(cost_limit: CostLimit, cost_mode: CostMode) -> dict[str, Limit]
     limits = {}
     for key, value in values.items():
         if not isinstance(key, str):
-            raise ValueError(f"The keys of cost_limit name info entries, so they must be strings, not {key!r}.")
+            raise InputError(f"The keys of cost_limit name info entries, so they must be strings, not {key!r}.")
         limit = limits[key] = Limit(as_number(value, f"The cost_limit of {key!r}"), modes.get(key, "sum"))
         check_choice("cost_mode", limit.mode, COST_MODES)
         if limit.mode == "probability" and not 0 <= limit.value <= 1:
-            raise ValueError(f"The cost_limit of {key!r} is a probability, so it must be from 0 to 1, not {value!r}.")
+            raise InputError(f"The cost_limit of {key!r} is a probability, so it must be from 0 to 1, not {value!r}.")
     return limits

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sb3_constraints.core.errors import InputError
+
 
 def mean_upper_bound(costs: Sequence[float], worst: float, confidence: float = 0.95) -> float:
     """An upper confidence bound on the mean of costs that do not exceed ``worst``.
@@ -31,7 +33,7 @@ def paired_permutation_test(first: Sequence[float], second: Sequence[float]) -> 
     from scipy.stats import permutation_test
 
     if len(first) != len(second):
-        raise ValueError(f"A paired test needs equally many results, not {len(first)} and {len(second)}.")
+        raise InputError(f"A paired test needs equally many results, not {len(first)} and {len(second)}.")
     if len(first) < 2:
         return 1.0
     differences = np.subtract(first, second)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_constraints.shield.constraints import difference_steps, forward_differences
 from sb3_constraints.shield.memory import Memory, centre_and_spread, trim_outliers
 from sb3_constraints.shield.network import Network
+from sb3_constraints.shield.safe_set.constraints import difference_steps, forward_differences
 
 _N_FACES = 4
 _HALF_BATCH = 32

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch as th
 from torch.nn.functional import softplus
 
-from sb3_constraints.shield.constraints import BoundsConstraint
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield.dynamics import LearnedDynamics
 from sb3_constraints.shield.engine import Shield
+from sb3_constraints.shield.safe_set.constraints import BoundsConstraint
 
 TensorFunction = Callable[[th.Tensor], th.Tensor]
 
@@ -72,7 +73,7 @@ def project_with_shield(
     """
     dynamics, actions = shield.learner.dynamics, shield.actions
     if actions.is_discrete or not isinstance(dynamics, LearnedDynamics) or dynamics.summary is None:
-        raise ValueError(
+        raise InputError(
             "project_with_shield needs Box actions and a learned model that is fitted. "
             "For a model of your own, call project_action."
         )
@@ -84,7 +85,7 @@ def project_with_shield(
         parts = [] if isinstance(shield.source, str) else shield.source.parts
         bounds = [part for part in parts if isinstance(part, BoundsConstraint)]
         if not bounds or len(bounds) < len(parts):
-            raise ValueError("torch cannot differentiate this shield's constraint. Pass it as `h`, written in torch.")
+            raise InputError("torch cannot differentiate this shield's constraint. Pass it as `h`, written in torch.")
         rows = [(part.entries, tensor(part.limits), tensor(part.signs)) for part in bounds]
 
         def h(states: th.Tensor) -> th.Tensor:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield import kernels
-from sb3_constraints.shield.constraints import difference_steps, forward_differences
 from sb3_constraints.shield.memory import centre_and_spread, trim_outliers
 from sb3_constraints.shield.network import Network
+from sb3_constraints.shield.safe_set.constraints import difference_steps, forward_differences
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
 
 _BATCH_SIZE = 64
@@ -249,9 +250,9 @@ class GivenDynamics(Dynamics):
         try:
             state = self._observations.encode(following, 1)[0]
         except ValueError as error:
-            raise ValueError(f"The shield's model must return the next observation. {error}") from None
+            raise InputError(f"The shield's model must return the next observation. {error}") from None
         if not np.isfinite(state).all():
-            raise ValueError(f"The shield's model returned {following} for {obs} and {action}. It must be finite.")
+            raise InputError(f"The shield's model returned {following} for {obs} and {action}. It must be finite.")
         return state
 
     def predict(self, states: np.ndarray, controls: np.ndarray) -> np.ndarray:

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_constraints.core.errors import ConstraintWarning
+from sb3_constraints.core.errors import ConstraintWarning, InputError
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.shield import settings, storage
 from sb3_constraints.shield.boundary import LearnedBoundary
-from sb3_constraints.shield.constraints import GivenConstraint
 from sb3_constraints.shield.dynamics import GivenDynamics, LearnedDynamics
 from sb3_constraints.shield.learner import Learner
 from sb3_constraints.shield.lookahead import choose_lookahead
@@ -22,6 +21,7 @@ from sb3_constraints.shield.memory import CAPACITY
 from sb3_constraints.shield.options import ShieldOptions
 from sb3_constraints.shield.planner import UNKNOWN, Decision, Planner
 from sb3_constraints.shield.residual import Residuals
+from sb3_constraints.shield.safe_set.constraints import GivenConstraint
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
 
 _FIT_STEPS = 4000
@@ -160,7 +160,7 @@ class Shield:
         try:
             control = self.actions.encode(action, 1)
         except ValueError as error:
-            raise ValueError(f"The shield's fallback is not an action. {error}") from None
+            raise InputError(f"The shield's fallback is not an action. {error}") from None
         return self.actions.admissible(control, None)[0]
 
     def observe(self, obs: Any, action: Any, next_obs: Any, unsafe: bool | None = None) -> bool:
@@ -210,7 +210,7 @@ class Shield:
 
     def _require_labels(self, unsafe: Any) -> None:
         if unsafe is None and self.learner.boundary is not None:
-            raise ValueError("This shield learns its boundary, so it needs `unsafe=`. Or give it a constraint.")
+            raise InputError("This shield learns its boundary, so it needs `unsafe=`. Or give it a constraint.")
 
     def _encode(self, observations: Any, actions: Any, following: Any, count: int) -> tuple[np.ndarray, ...]:
         encode = self.observations.encode
@@ -238,7 +238,7 @@ class Shield:
         self._require_labels(unsafe)
         count = len(actions)
         if not count or (unsafe is not None and len(unsafe) != count):
-            raise ValueError(f"fit needs at least one transition, and one label for each, but got {count} actions.")
+            raise InputError(f"fit needs at least one transition, and one label for each, but got {count} actions.")
         parts = self._encode(observations, actions, next_observations, count)
         rows = np.flatnonzero(np.abs(np.hstack(parts)).max(axis=1) < 1e150)
         # In random order, so that a log longer than the memory is sampled and not cut.
@@ -250,12 +250,12 @@ class Shield:
             self.learner.fit(_FIT_STEPS, CAPACITY)
             self._use_fit(afresh=True)
         if self.learner.dynamics.summary is None:
-            raise ValueError(
+            raise InputError(
                 f"These {len(rows)} finite transitions do not show what the actions do. Log more of them, "
                 "with some random noise in the actions."
             )
         if self.planner is None:
-            raise ValueError("No boundary separates these labels. Log both safe and unsafe observations.")
+            raise InputError("No boundary separates these labels. Log both safe and unsafe observations.")
         return self
 
     def transitions(self) -> tuple[Any, np.ndarray, Any]:
@@ -267,7 +267,7 @@ class Shield:
     def predict(self, obs: Any, action: Any) -> Any:
         """The next observation according to the slow model."""
         if self.learner.dynamics.summary is None and self.options.model is None:
-            raise ValueError("The shield's model is not fitted yet. Call `fit`, or let it `observe` more steps.")
+            raise InputError("The shield's model is not fitted yet. Call `fit`, or let it `observe` more steps.")
         following = self.learner.dynamics.predict(self.observations.encode(obs, 1), self.actions.encode(action, 1))
         return self.observations.decode(following)[0]
 

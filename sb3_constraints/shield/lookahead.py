@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_constraints.shield.constraints import Constraint
 from sb3_constraints.shield.dynamics import Dynamics, Feedback, Summary
 from sb3_constraints.shield.options import ShieldOptions
+from sb3_constraints.shield.safe_set.constraints import Constraint
 from sb3_constraints.shield.spaces import ActionCodec
 
 _LONGEST = 64  # steps

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sb3_constraints.core.mlp import Activation, Adam, Mlp, flat_views, layer_shapes
+from sb3_constraints.networks.mlp import Activation, Adam, Mlp, flat_views, layer_shapes
 
 
 class Network:
-    """:class:`~sb3_constraints.core.mlp.Mlp` with its optimiser. It is float32, and starts from a fixed seed.
+    """:class:`~sb3_constraints.networks.mlp.Mlp` with its optimiser. It is float32, and starts from a fixed seed.
 
     :param sizes: the width of each layer, input first
     :param activation: the hidden layers' activation

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_constraints.core.errors import check_choice
+from sb3_constraints.core.errors import InputError, check_choice
 
 MAX_HORIZON = 200
 
@@ -47,7 +47,7 @@ class ShieldOptions:
         if self.horizon is not None:
             steps = to_number("horizon", self.horizon)
             if not (steps.is_integer() and 1 <= steps <= MAX_HORIZON):
-                raise ValueError(f"horizon must be a whole number from 1 to {MAX_HORIZON}, not {self.horizon!r}.")
+                raise InputError(f"horizon must be a whole number from 1 to {MAX_HORIZON}, not {self.horizon!r}.")
             self.horizon = int(steps)
         if isinstance(self.margin, str) and self.margin[:1].isalpha():
             check_choice("margin", self.margin, ("scaled", "ratio"))
@@ -73,14 +73,14 @@ def to_number(what: str, value: Any) -> float:
     except (TypeError, ValueError):
         number = math.nan
     if math.isnan(number):
-        raise ValueError(f"{what} must be a number, not {value!r}.")
+        raise InputError(f"{what} must be a number, not {value!r}.")
     return number
 
 
 def _non_negative(what: str, value: Any) -> float:
     number = to_number(what, value)
     if not 0 <= number < math.inf:
-        raise ValueError(f"{what} must be finite and at least 0, not {value!r}.")
+        raise InputError(f"{what} must be finite and at least 0, not {value!r}.")
     return number
 
 
@@ -91,11 +91,11 @@ def to_function(what: str, value: Any) -> Callable[..., Any]:
         try:
             function = resolve_name(value)
         except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(
+            raise InputError(
                 f"Cannot import the {what} {value!r}: {error}. Write it as 'package.module.function'."
             ) from error
     if not callable(function):
-        raise ValueError(f"The {what} must be a function or its dotted path, not {value!r}.")
+        raise InputError(f"The {what} must be a function or its dotted path, not {value!r}.")
     return function
 
 

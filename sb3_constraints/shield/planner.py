@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield import kernels
-from sb3_constraints.shield.constraints import Constraint
 from sb3_constraints.shield.dynamics import Dynamics
 from sb3_constraints.shield.lookahead import Lookahead
 from sb3_constraints.shield.options import ShieldOptions
 from sb3_constraints.shield.projection import FIRST_TOLERANCE, Projection
 from sb3_constraints.shield.residual import Residuals
+from sb3_constraints.shield.safe_set.constraints import Constraint
 from sb3_constraints.shield.spaces import ActionCodec
 
 _ONE_STEP_ITERATIONS, _PLAN_ITERATIONS = 30, 3
@@ -70,7 +71,7 @@ class Planner:
         self._fixed_margins = np.zeros((n_envs, p))
         if isinstance(options.margin, list):
             if len(options.margin) not in (1, p):
-                raise ValueError(f"margin has {len(options.margin)} numbers, but the constraint has {p} values.")
+                raise InputError(f"margin has {len(options.margin)} numbers, but the constraint has {p} values.")
             self._fixed_margins[:] = options.margin
         # The plain rule measures a correction in the action's own units, the default in shares of each range.
         weights = np.square(actions.half_range / actions.half_range.max())

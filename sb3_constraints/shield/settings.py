@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_constraints.shield.constraints import Bounds, BoundsConstraint, GivenConstraint
 from sb3_constraints.shield.options import ShieldOptions, import_path, to_function
+from sb3_constraints.shield.safe_set.constraints import Bounds, BoundsConstraint, GivenConstraint
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec, build_space, describe_space
 from sb3_constraints.shield.storage import ShieldStateError, Snapshot
 

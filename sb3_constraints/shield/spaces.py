@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_constraints.core.errors import InputError
+
 MAX_OBSERVATION_SIZE = 128  # the time of a step grows with its square
 MAX_ACTION_SIZE = 32
 
@@ -30,7 +32,7 @@ class ObservationCodec:
             self.slices[key] = slice(self.size, self.size + box.low.size)
             self.size += box.low.size
         if not 0 < self.size <= MAX_OBSERVATION_SIZE:
-            raise ValueError(
+            raise InputError(
                 f"The shield takes 1 to {MAX_OBSERVATION_SIZE} observation entries, and this space has {self.size}. "
                 "Put the shield on a smaller state vector, inside the wrapper that enlarges it."
             )
@@ -47,7 +49,7 @@ class ObservationCodec:
                 raise ValueError(f"got {len(states)}")
             return states.reshape(count, self.size)
         except (ValueError, TypeError, KeyError, IndexError) as error:
-            raise ValueError(f"Expected {count} observation(s) from {self.space}: {error}") from None
+            raise InputError(f"Expected {count} observation(s) from {self.space}: {error}") from None
 
     def decode(self, states: np.ndarray) -> Any:
         """A sequence with one float64 observation for each row of ``states``."""
@@ -65,12 +67,12 @@ class ObservationCodec:
 def _vector_box(key: str, space: spaces.Space) -> spaces.Box:
     where = f"Observation {key!r}" if key else "The observation"
     if not isinstance(space, spaces.Box):
-        raise ValueError(
+        raise InputError(
             f"{where} is {space}, but the shield models Box observations and flat Dicts of them. "
             "Convert it first, for example with gymnasium.wrappers.FlattenObservation."
         )
     if len(space.shape) > 2 or (len(space.shape) == 2 and space.dtype == np.uint8):
-        raise ValueError(
+        raise InputError(
             f"{where} has shape {space.shape} and looks like an image, which the shield cannot model. "
             "Put the shield on the state vector, inside the wrapper that renders or stacks it."
         )
@@ -93,7 +95,7 @@ class ActionCodec:
             self.neutral = np.full(self.size, 1 / self.size)
         elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
             if not space.is_bounded():
-                raise ValueError(f"The shield needs finite action bounds to plan within, and {space} has none.")
+                raise InputError(f"The shield needs finite action bounds to plan within, and {space} has none.")
             self.size = space.low.size
             self._shape, self._dtype = space.shape, space.dtype
             smallest, largest = space.low.ravel().astype(float), space.high.ravel().astype(float)
@@ -107,12 +109,12 @@ class ActionCodec:
             self._centre_row, self._half_range_row = self.centre[None], self.half_range[None]
             self.neutral = self._scale(np.zeros(self.size)).clip(self.low, self.high)
         else:
-            raise ValueError(
+            raise InputError(
                 f"The shield corrects floating-point Box and Discrete actions, not {space}. "
                 "Convert the action space with a gymnasium.ActionWrapper."
             )
         if self.size > MAX_ACTION_SIZE:
-            raise ValueError(
+            raise InputError(
                 f"The shield takes at most {MAX_ACTION_SIZE} action entries or choices, and {space} has {self.size}."
             )
 
@@ -124,14 +126,14 @@ class ActionCodec:
         try:
             values = np.asarray(actions, dtype=float).reshape(count, 1 if self.is_discrete else self.size)
         except (ValueError, TypeError) as error:
-            raise ValueError(f"Expected {count} action(s) from {self.space}: {error}") from None
+            raise InputError(f"Expected {count} action(s) from {self.space}: {error}") from None
         if not self.is_discrete:
             return (values - self._centre_row) / self._half_range_row
         controls = np.zeros((count, self.size))
         for row, (value,) in enumerate(values.tolist()):
             if math.isfinite(value):
                 if not (value.is_integer() and 0 <= value - self.start < self.size):
-                    raise ValueError(f"Action {value:g} is not in {self.space}.")
+                    raise InputError(f"Action {value:g} is not in {self.space}.")
                 controls[row, int(value) - self.start] = 1.0
         return controls
 
@@ -147,12 +149,12 @@ class ActionCodec:
     def encode_masks(self, masks: Any, count: int) -> np.ndarray:
         """Boolean masks of shape ``(count, size)``, True where a choice is allowed."""
         if not self.is_discrete or np.size(masks) != count * self.size:
-            raise ValueError(
+            raise InputError(
                 f"An action mask has one entry for each Discrete action; {masks} does not fit {self.space}."
             )
         allowed = np.asarray(masks, dtype=bool).reshape(count, self.size)
         if not allowed.any(axis=1).all():
-            raise ValueError("An action mask forbids every action. At least one must be allowed.")
+            raise InputError("An action mask forbids every action. At least one must be allowed.")
         return allowed
 
     def admissible(self, controls: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
@@ -194,7 +196,7 @@ def describe_space(space: spaces.Space) -> dict[str, Any]:
         return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": str(space.dtype)}
     if isinstance(space, spaces.Discrete):
         return {"n": int(space.n), "start": int(space.start)}
-    raise ValueError(f"The shield does not support {space}.")
+    raise InputError(f"The shield does not support {space}.")
 
 
 def build_space(description: Mapping[str, Any]) -> spaces.Space:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_constraints.core.errors import UserError
+
 FORMAT = "sb3-constraints shield"
 VERSION = 1
 
 
-class ShieldStateError(RuntimeError):
+class ShieldStateError(UserError, RuntimeError):
     """A saved shield is damaged, or does not belong to this env. Not a ValueError, which rl-zoo's tuning hides."""
 
 

@@ -1,6 +1,5 @@
 """Putting costs into ``info``."""
 
-import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
@@ -9,6 +8,7 @@ from gymnasium.utils import RecordConstructorArgs
 
 from sb3_constraints.core.costs import as_cost
 from sb3_constraints.core.errors import CostError
+from sb3_constraints.core.parsing import as_callable
 
 CostFunction = Callable[[Any, Any, dict[str, Any]], Any]
 
@@ -25,14 +25,7 @@ class CostWrapper(gym.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gym.Env, cost: CostFunction | str | None = None) -> None:
         RecordConstructorArgs.__init__(self, cost=cost, _disable_deepcopy=True)
         gym.Wrapper.__init__(self, env)
-        if isinstance(cost, str):
-            try:
-                cost = pkgutil.resolve_name(cost)
-            except (ImportError, AttributeError, ValueError) as error:
-                raise ValueError(f"Cannot import the cost {cost!r} ({error}). Write it as module.function.") from error
-        if cost is not None and not callable(cost):
-            raise TypeError(f"cost must be a function cost(obs, action, info) or its dotted path, not {cost!r}.")
-        self._cost_function = cost
+        self._cost_function = None if cost is None else as_callable(cost, "cost")
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         result: tuple[Any, ...] = self.env.step(action)

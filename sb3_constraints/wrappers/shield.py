@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from sb3_constraints.core.errors import CostError
+from sb3_constraints.core.errors import CostError, InputError
 from sb3_constraints.shield.engine import Shield
 from sb3_constraints.shield.storage import ShieldStateError
 from sb3_constraints.wrappers.shield_info import ALREADY_SHIELDED, ShieldInfo
@@ -27,7 +27,7 @@ class ResidualShieldWrapper(gym.Wrapper, RecordConstructorArgs):
                 f"ResidualShieldWrapper wraps one gymnasium.Env, not {env!r}. For a VecEnv, use VecResidualShield."
             )
         if env.has_wrapper_attr("shield_sees_masks"):
-            raise ValueError(ALREADY_SHIELDED)
+            raise InputError(ALREADY_SHIELDED)
         RecordConstructorArgs.__init__(self, constraint=constraint, _disable_deepcopy=True, **options)
         gym.Wrapper.__init__(self, env)
         self.shield = Shield(env.observation_space, env.action_space, constraint, n_envs=1, **options)

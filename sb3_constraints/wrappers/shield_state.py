@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield.storage import ShieldStateError, pack, unpack
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ def check_shield_sees_masks(venv: VecEnv) -> None:
     # A wrapper cannot look outwards, but the outermost one lists the whole stack when it is printed.
     outer_layers = [stack.partition("ResidualShieldWrapper")[0] for stack in venv.env_method("__str__")]
     if not all(venv.get_attr("shield_sees_masks")) or any("<ActionMasker<" in layers for layers in outer_layers):
-        raise ValueError(
+        raise InputError(
             "The action masks come from a wrapper outside the shield, so the shield could pick a masked action. "
             "Swap them, as in ResidualShieldWrapper(ActionMasker(env, mask_fn), ...), or use VecResidualShield."
         )

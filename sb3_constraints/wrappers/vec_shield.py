@@ -7,6 +7,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield.engine import FilterResult, Shield
 from sb3_constraints.wrappers.shield_info import ALREADY_SHIELDED, ShieldInfo
 from sb3_constraints.wrappers.shield_state import has_shield
@@ -24,11 +25,11 @@ class VecResidualShield(VecEnvWrapper):
         if not isinstance(venv, VecEnv):
             raise TypeError(f"VecResidualShield wraps an SB3 VecEnv, not {venv!r}. Use ResidualShieldWrapper.")
         if is_vecenv_wrapped(venv, VecNormalize):
-            raise ValueError(
+            raise InputError(
                 "The shield must see raw observations. Put it inside: VecNormalize(VecResidualShield(venv, ...))."
             )
         if has_shield(venv):
-            raise ValueError(ALREADY_SHIELDED)
+            raise InputError(ALREADY_SHIELDED)
         super().__init__(venv)
         self.shield = Shield(venv.observation_space, venv.action_space, constraint, n_envs=venv.num_envs, **options)
         self._has_masks = self.shield.actions.is_discrete and venv.has_attr("action_masks")

@@ -8,11 +8,11 @@ import yaml
 from cli_helpers import FLAGS, train, write_config
 
 from sb3_constraints import LagrangianPPO
-from sb3_constraints.cli.algorithms import algorithm_class
-from sb3_constraints.cli.checkpoint import Checkpoint
-from sb3_constraints.cli.config import read_entry, shipped_config
-from sb3_constraints.cli.hyperparameters import clean_hyperparameters
 from sb3_constraints.cli.main import main
+from sb3_constraints.zoo.algorithms import algorithm_class
+from sb3_constraints.zoo.checkpoint import Checkpoint
+from sb3_constraints.zoo.config import read_entry, shipped_config
+from sb3_constraints.zoo.hyperparameters import clean_hyperparameters
 
 CLEAN = """\
 Throttle-v0:

@@ -6,9 +6,9 @@ import onnxruntime
 import pytest
 from cli_helpers import train
 
-from sb3_constraints.cli import onnx_policy
-from sb3_constraints.cli.checkpoint import Checkpoint
 from sb3_constraints.cli.main import main
+from sb3_constraints.deployment import onnx_policy
+from sb3_constraints.zoo.checkpoint import Checkpoint
 
 OFF_POLICY = {
     "n_steps": ...,

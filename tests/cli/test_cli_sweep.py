@@ -9,7 +9,7 @@ from distributed import LocalCluster
 
 from sb3_constraints.cli import sweep
 from sb3_constraints.cli.main import main
-from sb3_constraints.cli.runner import run_jobs
+from sb3_constraints.zoo.runner import run_jobs
 
 SWEEP = ["sweep", *FLAGS, "-f", "sweep"]
 

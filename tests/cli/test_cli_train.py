@@ -12,9 +12,9 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 
 from sb3_constraints import Shield
 from sb3_constraints.cli import enjoy
-from sb3_constraints.cli.checkpoint import Checkpoint
 from sb3_constraints.cli.main import main
 from sb3_constraints.wrappers.shield_state import get_shield_state
+from sb3_constraints.zoo.checkpoint import Checkpoint
 
 # With λ held at 0, learning drives the throttle up through the limit.
 GREEDY = {"multiplier": "fixed", "multiplier_kwargs": {"initial": 0}, "cost_limit": 3, "n_timesteps": 1536}

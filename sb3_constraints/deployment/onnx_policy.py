@@ -13,6 +13,8 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_constraints.core.errors import InputError
+
 Arrays = dict[str, np.ndarray]
 _MEMORY = ("lstm_h", "lstm_c")
 _CHECKED_OBSERVATIONS = 64
@@ -40,7 +42,7 @@ def to_onnx(model: Any, normalizer: VecNormalize | None) -> bytes:
     actions = session.run(["action"], {entry.name: inputs[entry.name] for entry in session.get_inputs()})[0]
     expected = graph.predict_with(model, inputs)
     if actions.shape != expected.shape or not np.allclose(actions, expected, atol=1e-4 * np.abs(expected).max()):
-        raise ValueError("The ONNX graph does not give this policy's actions, so nothing was written. Deploy its zip.")
+        raise InputError("The ONNX graph does not give this policy's actions, so nothing was written. Deploy its zip.")
     return file.getvalue()
 
 
@@ -55,7 +57,7 @@ class _Graph(th.nn.Module):
         if normalizer is not None and normalizer.norm_obs:
             self.statistics = normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"": normalizer.obs_rms}
         if any(statistics.mean.shape != self.parts[key].shape for key, statistics in self.statistics.items()):
-            raise ValueError("Images that VecNormalize scales cannot be exported. Train with norm_obs off.")
+            raise InputError("Images that VecNormalize scales cannot be exported. Train with norm_obs off.")
 
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
         policy, extras = self.policy, inputs[len(self.parts) :]

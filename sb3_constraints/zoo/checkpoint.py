@@ -9,11 +9,12 @@ import yaml
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 from sb3_constraints.callbacks.constrained_eval import statistics_path
-from sb3_constraints.cli.algorithms import algorithm_class
-from sb3_constraints.cli.hyperparameters import WRAPPER_KEYS, import_env
-from sb3_constraints.cli.interruption import SteadySubprocVecEnv
-from sb3_constraints.cli.runs import BEST_MODEL, read_run
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.wrappers.shield_state import get_shield_state, set_shield_state
+from sb3_constraints.zoo.algorithms import algorithm_class
+from sb3_constraints.zoo.hyperparameters import WRAPPER_KEYS, import_env
+from sb3_constraints.zoo.interruption import SteadySubprocVecEnv
+from sb3_constraints.zoo.runs import BEST_MODEL, read_run
 
 
 class Checkpoint:
@@ -110,4 +111,4 @@ def load_normalizer(path: Path) -> VecNormalize:
     try:
         return pickle.loads(path.read_bytes())
     except (pickle.UnpicklingError, EOFError) as error:
-        raise ValueError(f"{path} is damaged. Restore it, or use another checkpoint.") from error
+        raise InputError(f"{path} is damaged. Restore it, or use another checkpoint.") from error

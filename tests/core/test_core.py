@@ -11,9 +11,9 @@ from sb3_constraints.core.diagnosis import Update, diagnose
 from sb3_constraints.core.errors import CostError
 from sb3_constraints.core.groups import group_advantages
 from sb3_constraints.core.limits import parse_limits
-from sb3_constraints.core.mlp import Adam, Mlp, flat_views, layer_shapes
 from sb3_constraints.core.shaping import discounted_sums
 from sb3_constraints.core.statistics import mean_upper_bound, paired_permutation_test
+from sb3_constraints.networks.mlp import Adam, Mlp, flat_views, layer_shapes
 
 
 def constraint(limit, rule="adaptive", **options):

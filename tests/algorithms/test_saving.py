@@ -145,7 +145,7 @@ def test_a_shield_trained_model_needs_a_shield_unless_the_user_opts_out(shield_t
 
 def test_a_model_of_the_first_format_opens_whole():
     env = shielded()
-    model = LagrangianPPO.load(Path(__file__).parent / "data/format-1.zip", env)
+    model = LagrangianPPO.load(Path(__file__).parents[1] / "data/format-1.zip", env)
     assert model.constraints["cost"].history[-1].multiplier == model.multipliers["cost"] > 0
     assert len(env.shield.transitions()[0]) > 300
     assert response(env) != pytest.approx(response(shielded()), abs=0.5)

@@ -7,9 +7,9 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_constraints.algorithms.fast.rollout import NumpyPolicy, stand_ins
-from sb3_constraints.algorithms.fast.stock import NotStock, StockPolicy, read_stock_policy
-from sb3_constraints.algorithms.fast.update import NumpyUpdate
+from sb3_constraints.algorithms.tuned.rollout import NumpyPolicy, stand_ins
+from sb3_constraints.algorithms.tuned.stock import NotStock, StockPolicy, read_stock_policy
+from sb3_constraints.algorithms.tuned.update import NumpyUpdate
 
 
 class FastPPO(PPO):

@@ -13,9 +13,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_constraints.algorithms.fast.stock import StockPolicy
-from sb3_constraints.core.distributions import Gaussian
+from sb3_constraints.algorithms.tuned.stock import StockPolicy
 from sb3_constraints.core.shaping import discounted_sums
+from sb3_constraints.networks.distributions import Gaussian
 
 _IMMUTABLE = frozenset({float, bool, int, str, type(None), np.float64, np.float32, np.int64, np.bool_})
 

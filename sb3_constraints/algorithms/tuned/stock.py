@@ -13,8 +13,8 @@ from stable_baselines3.common.preprocessing import is_image_space, preprocess_ob
 from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from torch import nn
 
-from sb3_constraints.core.distributions import Categorical, Gaussian
-from sb3_constraints.core.mlp import Activation, Mlp
+from sb3_constraints.networks.distributions import Categorical, Gaussian
+from sb3_constraints.networks.mlp import Activation, Mlp
 
 _ACTIVATIONS: dict[type, Activation] = {nn.Tanh: "tanh", nn.ReLU: "relu"}
 _FLOAT32 = np.dtype(np.float32)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.files import atomic_write
 
 if TYPE_CHECKING:
@@ -30,9 +31,9 @@ def read_record(path: Path) -> dict[str, Any]:
         record = json.loads(path.read_bytes())
         version = record.pop("format")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged. Restore it from a copy.") from error
+        raise InputError(f"{path} is damaged. Restore it from a copy.") from error
     if version > FORMAT_VERSION:
-        raise ValueError(f"{path} was written by a newer sb3-constraints. Upgrade the package to read it.")
+        raise InputError(f"{path} was written by a newer sb3-constraints. Upgrade the package to read it.")
     return record
 
 
@@ -41,7 +42,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     if not (folder / RUN_FILE).is_file():
         inside = sorted(folder.glob(f"*/{RUN_FILE}")) or sorted(folder.glob(f"*/*/{RUN_FILE}"))
         remedy = f"Name one run, such as {inside[-1].parent}." if inside else "Name a folder that `train` wrote."
-        raise ValueError(f"{folder} is not a run: it has no {RUN_FILE}. {remedy}")
+        raise InputError(f"{folder} is not a run: it has no {RUN_FILE}. {remedy}")
     return read_record(folder / RUN_FILE)
 
 

@@ -14,7 +14,7 @@ import yaml
 from gymnasium.envs.registration import load_env_creator
 
 from sb3_constraints.core.constraint import make_constraints
-from sb3_constraints.core.errors import check_choice
+from sb3_constraints.core.errors import InputError, check_choice
 from sb3_constraints.core.limits import parse_limits
 
 WRAPPER_KEYS = ("env_wrapper", "vec_env_wrapper")
@@ -32,7 +32,7 @@ def import_env(env_id: str, packages: Iterable[str] = ()) -> Any:
         import_module(module)
     if env_id not in gym.registry:
         hint = "".join(f" Did you mean {nearest!r}?" for nearest in get_close_matches(env_id, gym.registry, n=1))
-        raise ValueError(f"Unknown env {env_id!r}.{hint} If it is your own, name its module with --gym-packages.")
+        raise InputError(f"Unknown env {env_id!r}.{hint} If it is your own, name its module with --gym-packages.")
     entry_point = gym.registry[env_id].entry_point
     return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
@@ -50,7 +50,7 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
     cleaned: dict[str, Any] = {}
     for key, value in written.items():
         if key in _FLAGS:
-            raise ValueError(f"{key!r} cannot be set in a config. Use the flag {_FLAGS[key]}.")
+            raise InputError(f"{key!r} cannot be set in a config. Use the flag {_FLAGS[key]}.")
         check_choice(f"{algorithm.__name__} config key", key, [*arguments, *_ZOO_KEYS, *noise_keys])
         if key in (*WRAPPER_KEYS, "callback"):
             items = value if isinstance(value, list) else [] if value is None else [value]
@@ -64,7 +64,7 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
         _check_recordable(key, cleaned[key])
     for key, example in (("policy", "MlpPolicy"), ("n_timesteps", "1e6")):
         if cleaned.get(key) is None:
-            raise ValueError(f"The config has no {key!r}. Add a line such as `{key}: {example}`.")
+            raise InputError(f"The config has no {key!r}. Add a line such as `{key}: {example}`.")
     if isinstance(policy := cleaned["policy"], str) and "." in policy:
         _clean_component("policy", policy)
     elif not isinstance(policy, type):
@@ -101,7 +101,7 @@ def _check_type(key: str, value: Any, parameter: inspect.Parameter | None) -> No
     else:
         return
     if not is_right:
-        raise ValueError(f"The config's {key} must be {wanted}, not {value!r}.")
+        raise InputError(f"The config's {key} must be {wanted}, not {value!r}.")
 
 
 def _check_recordable(key: str, value: Any) -> None:
@@ -109,7 +109,7 @@ def _check_recordable(key: str, value: Any) -> None:
     try:
         yaml.unsafe_load(yaml.dump(value))
     except (yaml.YAMLError, TypeError) as error:
-        raise ValueError(
+        raise InputError(
             f"The config's {key} cannot be kept with the run. Define its functions and classes in a module, "
             "and import them in the config."
         ) from error
@@ -118,18 +118,18 @@ def _check_recordable(key: str, value: Any) -> None:
 def _clean_component(key: str, item: Any) -> Any:
     """One wrapper, callback or policy: its dotted path, or ``{path: arguments}``."""
     if isinstance(item, dict) and len(item) != 1:
-        raise ValueError(f"In {key}, {list(item)} stand side by side. Indent the arguments further than their class.")
+        raise InputError(f"In {key}, {list(item)} stand side by side. Indent the arguments further than their class.")
     path, arguments = next(iter(item.items())) if isinstance(item, dict) else (item, None)
     try:
         component = pkgutil.resolve_name(path) if isinstance(path, str) else path
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"Cannot import the {key} {path!r} ({error}). Write it as module.Class.") from error
+        raise InputError(f"Cannot import the {key} {path!r} ({error}). Write it as module.Class.") from error
     return path if arguments is None else {path: _clean_arguments(str(path), component, arguments)}
 
 
 def _clean_arguments(name: str, function: Any, arguments: Any, extra: tuple[str, ...] = ()) -> dict[str, Any]:
     if not isinstance(arguments, Mapping):
-        raise ValueError(f"The arguments of {name} must be `key: value` pairs, not {arguments!r}.")
+        raise InputError(f"The arguments of {name} must be `key: value` pairs, not {arguments!r}.")
     parameters = _parameters(function)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in arguments:

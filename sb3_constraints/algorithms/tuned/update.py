@@ -8,8 +8,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.utils import explained_variance
 
-from sb3_constraints.algorithms.fast.stock import StockPolicy
-from sb3_constraints.core.mlp import Adam, flat_views
+from sb3_constraints.algorithms.tuned.stock import StockPolicy
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.networks.mlp import Adam, flat_views
 
 # Moments this small do nothing, and arithmetic slows down many times as they turn subnormal.
 _NEGLIGIBLE = 1e-30
@@ -49,7 +50,7 @@ class NumpyUpdate:
                     print(f"Early stopping at step {epoch} due to reaching max kl: {self.losses['kl'][-1][-1]:.2f}")
                 break
         if not np.isfinite(self.adam.parameters).all():
-            raise ValueError(
+            raise InputError(
                 "The update gave NaN or infinite weights and was not applied. Check the env's observations and "
                 "rewards with VecCheckNan, or lower the learning rate."
             )

@@ -7,9 +7,10 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_constraints.callbacks.episodes import run_episodes
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.limits import CostLimit, CostMode, Limit, parse_limits
 from sb3_constraints.core.statistics import mean_upper_bound
+from sb3_constraints.evaluation.episodes import run_episodes
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def evaluate_constrained_policy(
     :param confidence: the level of each cost's upper bound
     """
     if n_eval_episodes < 1 or not 0 < confidence < 1:
-        raise ValueError("n_eval_episodes must be at least 1, and confidence between 0 and 1.")
+        raise InputError("n_eval_episodes must be at least 1, and confidence between 0 and 1.")
     trained = getattr(model, "constraints", {})
     if cost_limit is None:
         cost_limit = getattr(model, "cost_limit", None)
@@ -87,7 +88,7 @@ def evaluate_constrained_policy(
     venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
     normalizer, trained_normalizer = unwrap_vec_normalize(venv), getattr(model, "_vec_normalize_env", None)
     if normalizer is None and trained_normalizer is not None and trained_normalizer.norm_obs:
-        raise ValueError("The model was trained on normalised observations. Evaluate it on a VecNormalize env too.")
+        raise InputError("The model was trained on normalised observations. Evaluate it on a VecNormalize env too.")
 
     modes = {key: limit.mode for key, limit in limits.items()}
     rewards, lengths, costs = run_episodes(model, venv, n_eval_episodes, deterministic, modes)

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from sb3_constraints.cli.algorithms import ALGORITHMS
-from sb3_constraints.core.errors import check_choice
+from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.zoo.algorithms import ALGORITHMS
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -39,21 +39,21 @@ def read_entry(source: str, env_id: str) -> dict[str, Any]:
             with open(source, "rb") as file:
                 entries = yaml.load(file, _Loader)
         except yaml.YAMLError as error:
-            raise ValueError(f"{source} is not valid YAML: {error}") from error
+            raise InputError(f"{source} is not valid YAML: {error}") from error
     elif source.endswith(".py"):
         entries = runpy.run_path(source).get("hyperparams")
     elif all(name.isidentifier() for name in source.split(".")) and not Path(source).is_file():
         entries = getattr(import_module(source), "hyperparams", None)
     else:
-        raise ValueError(f"The config {source} must be a .yml, .yaml or .py file, or a module's name.")
+        raise InputError(f"The config {source} must be a .yml, .yaml or .py file, or a module's name.")
     if not isinstance(entries, dict) or not entries:
-        raise ValueError(f"{source} must map each env id to its hyperparameters.")
+        raise InputError(f"{source} must map each env id to its hyperparameters.")
     for name, entry in entries.items():
         if not isinstance(entry, dict) or name in ("cost_limit", "cost_mode", "multiplier_kwargs"):
-            raise ValueError(f"In {source}, {name!r} stands where an env id belongs. Indent it under its env.")
+            raise InputError(f"In {source}, {name!r} stands where an env id belongs. Indent it under its env.")
     if env_id not in entries and "default" not in entries:
         known = ", ".join(map(str, entries))
-        raise ValueError(
+        raise InputError(
             f"{source} has no entry for {env_id}, only for {known}. Add one, or pass your config with -conf."
         )
     return dict(entries[env_id if env_id in entries else "default"])

@@ -86,6 +86,6 @@ def test_a_key_that_training_saw_only_on_violations_may_be_absent():
 
 
 def test_an_endless_episode_is_an_error(monkeypatch):
-    monkeypatch.setattr("sb3_constraints.callbacks.episodes.MAX_EPISODE_STEPS", 20)
+    monkeypatch.setattr("sb3_constraints.evaluation.episodes.MAX_EPISODE_STEPS", 20)
     with pytest.raises(CostError, match="TimeLimit"):
         evaluate_constrained_policy(PPO("MlpPolicy", Scripted()), Scripted(length=None))

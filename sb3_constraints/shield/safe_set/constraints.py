@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sb3_constraints.core.errors import check_choice
+from sb3_constraints.core.errors import InputError, check_choice
 from sb3_constraints.shield.options import to_function, to_number
 from sb3_constraints.shield.spaces import ObservationCodec
 
@@ -24,7 +24,7 @@ class Bounds:
 
     def __init__(self, limits: Mapping[Any, Sequence[Any]]) -> None:
         if not isinstance(limits, Mapping) or not limits:
-            raise ValueError(f"Bounds takes a mapping such as {{2: (-6.0, 6.0)}}, not {limits!r}.")
+            raise InputError(f"Bounds takes a mapping such as {{2: (-6.0, 6.0)}}, not {limits!r}.")
         self.limits = [(*_parse_key(key), *_parse_pair(key, pair)) for key, pair in limits.items()]
 
     def __repr__(self) -> str:
@@ -43,10 +43,10 @@ class Bounds:
             if codec.is_dict:
                 check_choice("observation key in Bounds", name or index, codec.slices)
             elif name:
-                raise ValueError(f"Bounds has the key {name!r}, but the observation is a Box: use an entry's index.")
+                raise InputError(f"Bounds has the key {name!r}, but the observation is a Box: use an entry's index.")
             entries = range(codec.size)[codec.slices[name]]
             if index is not None and not -len(entries) <= index < len(entries):
-                raise ValueError(
+                raise InputError(
                     f"Bounds index {_format_key(name, index)} is outside the observation, "
                     f"whose entries are numbered 0 to {len(entries) - 1}."
                 )
@@ -68,18 +68,18 @@ def _parse_key(key: Any) -> tuple[str, int | None]:
         name, index = key if isinstance(key, tuple) else ("", key)
         return str(name), operator.index(index)
     except (TypeError, ValueError):
-        raise ValueError(f"A Bounds key is an index, a name or (name, index), not {key!r}.") from None
+        raise InputError(f"A Bounds key is an index, a name or (name, index), not {key!r}.") from None
 
 
 def _parse_pair(key: Any, pair: Any) -> tuple[float, float]:
     if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
-        raise ValueError(f"Bounds for {key!r} must be a pair (low, high), written [low, high] in YAML, not {pair!r}.")
+        raise InputError(f"Bounds for {key!r} must be a pair (low, high), written [low, high] in YAML, not {pair!r}.")
     low, high = (
         open_side if side in (None, "None") else to_number(f"The bound on {key!r}", side)
         for side, open_side in zip(pair, (-math.inf, math.inf))
     )
     if low >= high or (math.isinf(low) and math.isinf(high)):
-        raise ValueError(f"Bounds for {key!r} need low < high and at least one finite side, not {pair!r}.")
+        raise InputError(f"Bounds for {key!r} need low < high and at least one finite side, not {pair!r}.")
     return low, high
 
 
@@ -141,7 +141,7 @@ class FunctionConstraint:
         try:
             results = list(map(self.function, self._codec.decode(states.copy())))
         except (IndexError, KeyError) as error:
-            raise ValueError(
+            raise InputError(
                 f"The constraint {self._name} reads outside the observation {self._codec.space}: {error!r}"
             ) from error
         try:
@@ -149,7 +149,7 @@ class FunctionConstraint:
         except ValueError:
             values = np.array(None)
         if values.dtype.kind not in "fiu" or not values.size:
-            raise ValueError(
+            raise InputError(
                 f"The constraint {self._name} returned {results[0]!r}. It must return a number, or an array of one "
                 "fixed length, that is ≤ 0 when safe and grows towards danger, such as `speed - limit`."
             )
@@ -163,7 +163,7 @@ class FunctionConstraint:
             values[broken] = self._call(states[broken].clip(self._codec.low, self._codec.high))
             for state, row in zip(self._codec.decode(states[broken]), values[broken]):
                 if not np.isfinite(row).all():
-                    raise ValueError(
+                    raise InputError(
                         f"The constraint {self._name} returned {row} for {state}. It must be finite, never NaN, "
                         "all over the observation space: the shield also calls it on predicted observations."
                     )
@@ -198,7 +198,7 @@ class GivenConstraint:
     def __init__(self, constraint: Any, codec: ObservationCodec) -> None:
         items = constraint if isinstance(constraint, list | tuple) else [constraint]
         if not items:
-            raise ValueError("The list of constraints is empty. Omit `constraint` to learn it from info['cost'].")
+            raise InputError("The list of constraints is empty. Omit `constraint` to learn it from info['cost'].")
         self.parts = [_build_part(item, codec) for item in items]
 
     def values(self, states: np.ndarray) -> np.ndarray:
@@ -218,7 +218,7 @@ def _build_part(item: Any, codec: ObservationCodec) -> BoundsConstraint | Functi
     if isinstance(item, Bounds | Mapping):
         return BoundsConstraint(item if isinstance(item, Bounds) else Bounds(item), codec)
     if isinstance(item, str) and not re.search("[.:]", item):
-        raise ValueError(
+        raise InputError(
             f"Unknown constraint {item!r}. Give 'termination' on its own, or a function's dotted path; "
             "or omit `constraint` to learn it from info['cost']."
         )

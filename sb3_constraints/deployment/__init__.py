@@ -1,0 +1,1 @@
+"""Running a trained policy outside of training: the Controller and its bundle."""

@@ -1,0 +1,1 @@
+"""The safe set: given by the user, or learned from examples."""

@@ -92,6 +92,30 @@ class Shield:
         return self.planner is not None
 
     @property
+    def boundary_source(self) -> str | None:
+        """``"cost"`` or ``"termination"`` if the boundary is learned, and None if it was given."""
+        return self.source if isinstance(self.source, str) else None
+
+    @property
+    def problem(self) -> str | None:
+        """A sentence on why the shield is not protecting, or None if it is."""
+        boundary = self.learner.boundary
+        if self.learner.dynamics.summary is None and self.options.model is None:
+            cause = "its actions have not varied enough to learn from. Add noise to them, or `fit` it on a log"
+            cause = cause if self.training else "`training` was turned off before it had a model. Load or `fit` one"
+        elif boundary is None or boundary.is_fitted:
+            return None
+        elif boundary.unsafe.count:
+            cause = "the observation does not tell unsafe steps from safe ones. Give it a constraint"
+        else:
+            cause = "it has seen no violation to learn its boundary from. Give it a constraint"
+        return f"The shield is passing all actions unchecked, because {cause}."
+
+    def violates(self, obs: Any) -> bool:
+        """Whether ``obs`` is outside the given constraint, or is not finite. A learned boundary is not consulted."""
+        return self._violations(self.observations.encode(obs, 1), None)[0]
+
+    @property
     def horizon(self) -> int | None:
         """How many steps it looks ahead at present. None until it is fitted."""
         return self.planner.horizon if self.planner else None
@@ -136,6 +160,7 @@ class Shield:
             dynamics.fit(dynamics.imagine(states[0], rng), 0, rng)
             self._use_fit(afresh=True)
         if self.planner is None:
+            self._note_unprotected_step()
             return [UNKNOWN] * self.n_envs
         if _all_finite(states):
             return self.planner.decide(slice(0, self.n_envs), states, proposals, masks)
@@ -190,23 +215,17 @@ class Shield:
             was_fitted = self.learner.dynamics.summary is not None
             if self.learner.fit_if_due():
                 self._use_fit(afresh=not was_fitted)
-        if self.planner is None:
-            self._note_unprotected_step()
         return violations
 
     def _note_unprotected_step(self) -> None:
-        """Say once why a shield that should be working by now is not."""
+        """Say once why it is not working: at once if it is frozen, since it never will."""
         boundary = self.learner.boundary
-        if self.learner.dynamics.summary is None:
-            cause = "its actions have not varied enough to learn from. Add noise to them, or `fit` it on a log"
-            cause = cause if self.training else "`training` was turned off before it had a model. Load or `fit` one"
-        elif boundary is not None and boundary.unsafe.count:
-            cause = "the observation does not tell unsafe steps from safe ones. Give it a constraint"
-        else:
-            return
-        self._unprotected_steps += 1
-        if self._unprotected_steps == _PATIENCE:
-            warnings.warn(f"The shield is passing all actions unchecked, because {cause}.", ConstraintWarning, 2)
+        if self.training and self.learner.dynamics.summary and boundary and not boundary.unsafe.count:
+            return  # nothing has gone wrong yet
+        before = self._unprotected_steps
+        self._unprotected_steps += 1 if self.training else _PATIENCE
+        if before < _PATIENCE <= self._unprotected_steps and (problem := self.problem):
+            warnings.warn(problem, ConstraintWarning, 2)
 
     def _require_labels(self, unsafe: Any) -> None:
         if unsafe is None and self.learner.boundary is not None:
@@ -223,12 +242,13 @@ class Shield:
             self.learner.add(states, controls, following, unsafe)
 
     def _violations(self, states: np.ndarray, unsafe: Any) -> list[bool]:
-        """From the given constraint, or else from the labels. A state that is not finite cannot be judged."""
+        """From the given constraint, or else from the labels. A state that is not finite is a violation."""
+        if not _all_finite(states) and not all(map(_all_finite, states)):
+            labels = [None] * len(states) if unsafe is None else [[label] for label in unsafe]
+            return [not _all_finite(x) or self._violations(x[None], label)[0] for x, label in zip(states, labels)]
         if isinstance(self.source, str):
             return [False] * len(states) if unsafe is None else [bool(label > 0) for label in unsafe]
-        if _all_finite(states):
-            return [max(row) > 0 for row in self.source.values(states).tolist()]
-        return [_all_finite(state) and self._violations(state[None], None)[0] for state in states]
+        return [max(row) > 0 for row in self.source.values(states).tolist()]
 
     def fit(self, observations: Any, actions: Any, next_observations: Any, unsafe: Any = None) -> "Shield":
         """Fit on logged transitions, stacked along the first axis. They are added to those already stored.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.shield.options import ShieldOptions, import_path, to_function
-from sb3_constraints.shield.safe_set.constraints import Bounds, BoundsConstraint, GivenConstraint
+from sb3_constraints.shield.safe_set.constraints import Bounds, BoundsConstraint, GivenConstraint, SavedBounds
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec, build_space, describe_space
 from sb3_constraints.shield.storage import ShieldStateError, Snapshot
 
@@ -44,7 +44,7 @@ def rebuild_arguments(settings: Mapping[str, Any], constraint: Any, options: Map
         if not isinstance(value, Mapping):
             return value
         if "bounds" in value:
-            return Bounds(value["bounds"])
+            return SavedBounds(value["bounds"])
         remedy = f"Pass the same one again as `{name}=`."
         if value["function"] is None:
             raise ShieldStateError(

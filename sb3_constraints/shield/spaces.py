@@ -140,7 +140,7 @@ class ActionCodec:
     def decode(self, control: np.ndarray) -> Any:
         """The action, in the space's own type, for one control."""
         if self.is_discrete:
-            return np.int64(self.start + control.argmax())
+            return np.dtype(self.space.dtype).type(self.start + control.argmax())
         # On a few numbers, plain Python is faster than NumPy.
         entries = zip(control.tolist(), self._centres, self._half_ranges, self._smallest, self._largest)
         action = np.array([min(max(c + half * x, low), high) for x, c, half, low, high in entries], self._dtype)
@@ -195,7 +195,7 @@ def describe_space(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": str(space.dtype)}
     if isinstance(space, spaces.Discrete):
-        return {"n": int(space.n), "start": int(space.start)}
+        return {"n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
     raise InputError(f"The shield does not support {space}.")
 
 
@@ -204,6 +204,7 @@ def build_space(description: Mapping[str, Any]) -> spaces.Space:
     if "parts" in description:
         return spaces.Dict({key: build_space(part) for key, part in description["parts"].items()})
     if "n" in description:
-        return spaces.Discrete(description["n"], start=description["start"])
+        dtype = {} if description.get("dtype", "int64") == "int64" else {"dtype": description["dtype"]}
+        return spaces.Discrete(description["n"], start=description["start"], **dtype)  # Gymnasium 1.1 has no dtype
     dtype = np.dtype(description["dtype"]).type
     return spaces.Box(np.array(description["low"], dtype), np.array(description["high"], dtype), dtype=dtype)

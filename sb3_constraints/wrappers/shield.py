@@ -8,11 +8,10 @@ from gymnasium.utils import RecordConstructorArgs
 
 from sb3_constraints.core.errors import CostError, InputError
 from sb3_constraints.shield.engine import Shield
-from sb3_constraints.shield.storage import ShieldStateError
-from sb3_constraints.wrappers.shield_info import ALREADY_SHIELDED, ShieldInfo
+from sb3_constraints.wrappers.shielded import ALREADY_SHIELDED, NORMALIZED_INSIDE, Shielded
 
 
-class ResidualShieldWrapper(gym.Wrapper, RecordConstructorArgs):
+class ResidualShieldWrapper(Shielded, gym.Wrapper, RecordConstructorArgs):
     """Learns the env's dynamics, and corrects any action that is predicted to lead out of the safe set.
 
     :param env: an env with Box or Dict observations, and Box or Discrete actions
@@ -26,13 +25,14 @@ class ResidualShieldWrapper(gym.Wrapper, RecordConstructorArgs):
             raise TypeError(
                 f"ResidualShieldWrapper wraps one gymnasium.Env, not {env!r}. For a VecEnv, use VecResidualShield."
             )
-        if env.has_wrapper_attr("shield_sees_masks"):
+        if env.has_wrapper_attr("read_shield"):
             raise InputError(ALREADY_SHIELDED)
+        if env.has_wrapper_attr("obs_rms"):
+            raise InputError(NORMALIZED_INSIDE)
         RecordConstructorArgs.__init__(self, constraint=constraint, _disable_deepcopy=True, **options)
         gym.Wrapper.__init__(self, env)
         self.shield = Shield(env.observation_space, env.action_space, constraint, n_envs=1, **options)
-        self.shield_sees_masks = self.shield.actions.is_discrete and env.has_wrapper_attr("action_masks")
-        self._info = ShieldInfo(self.shield)
+        self._has_masks = self.shield.actions.is_discrete and env.has_wrapper_attr("action_masks")
         self._obs: Any = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -45,35 +45,16 @@ class ResidualShieldWrapper(gym.Wrapper, RecordConstructorArgs):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if self._obs is None:
             raise gym.error.ResetNeeded("Call reset() on the shielded env before step().")
-        mask = self.env.get_wrapper_attr("action_masks")() if self.shield_sees_masks else None
+        mask = self.env.get_wrapper_attr("action_masks")() if self._has_masks else None
         result = self.shield.filter(self._obs, action, mask)
         # An env may change its action in place, and the model must learn from what it was given.
         outcome = self.env.step(result.action.copy() if isinstance(result.action, np.ndarray) else result.action)
         if len(outcome) != 5:
             raise CostError(f"The env's step returns {len(outcome)} values. Put CostWrapper(env) inside the shield.")
         obs, reward, terminated, truncated, info = outcome
-        violation = self.shield.observe(self._obs, result.action, obs, self._info.is_unsafe(info, terminated))
+        violation = self.shield.observe(self._obs, result.action, obs, self._is_unsafe(info, terminated))
         self._obs = _copy(obs)
-        return obs, reward, terminated, truncated, self._info.write(info, result, violation)
-
-    # A VecEnv reaches the shield through `env_method`, which can only call methods of a wrapper.
-
-    def get_shield_state(self) -> bytes:
-        """See :meth:`Shield.get_state`."""
-        return self.shield.get_state()
-
-    def try_shield_state(self, state: bytes) -> Exception | None:
-        """:meth:`Shield.set_state`, but it returns the error, since raising would end a SubprocVecEnv's worker."""
-        try:
-            self.shield.set_state(state)
-        except (ShieldStateError, ValueError) as error:
-            return error
-        return None
-
-    def swap_shield_training(self, training: bool) -> bool:
-        """Set ``shield.training``, and return what it was."""
-        previous, self.shield.training = self.shield.training, training
-        return previous
+        return obs, reward, terminated, truncated, self._report(info, result, violation)
 
 
 def _copy(obs: Any) -> Any:

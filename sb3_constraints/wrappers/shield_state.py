@@ -3,48 +3,54 @@
 Every training run imports this module, so it loads the shield's engine only when there is a shield to build.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield.storage import ShieldStateError, pack, unpack
-
-if TYPE_CHECKING:
-    from sb3_constraints.shield.engine import Shield
+from sb3_constraints.wrappers.shielded import Shielded, venv_has
 
 
-def _shared_shield(venv: VecEnv) -> "Shield | None":
-    """The shield of a ``VecResidualShield`` in this stack."""
-    while isinstance(venv, VecEnvWrapper):
-        if any(base.__name__ == "VecResidualShield" for base in type(venv).__mro__):
-            return venv.shield
-        venv = venv.venv
-    return None
+def _shields(venv: VecEnv) -> list[Callable[..., Any]]:
+    """For each shield wrapper in the stack, a function that calls a method of :class:`Shielded` on it by name."""
+    layer = venv
+    while isinstance(layer, VecEnvWrapper) and not isinstance(layer, Shielded):
+        layer = layer.venv
+    if isinstance(layer, Shielded):
+        return [lambda method, *arguments: getattr(layer, method)(*arguments)]
 
+    def call(env: int, method: str, *arguments: Any) -> Any:
+        return venv.env_method(method, *arguments, indices=env)[0]
 
-def _has_wrappers(venv: VecEnv) -> bool:
-    try:
-        return venv.has_attr("shield_sees_masks")
-    except NotImplementedError:  # a custom VecEnv with no Gymnasium envs inside
-        return False
+    return [partial(call, env) for env in range(venv.num_envs)] if venv_has(venv, "read_shield") else []
 
 
 def has_shield(venv: VecEnv) -> bool:
     """Whether there is a ``VecResidualShield`` in the stack, or a ``ResidualShieldWrapper`` around each env."""
-    return _shared_shield(venv) is not None or _has_wrappers(venv)
+    return bool(_shields(venv))
+
+
+def boundary_source(venv: VecEnv) -> str | None:
+    """``"cost"`` or ``"termination"`` if the shield learns its boundary. None if that is given, or with no shield."""
+    return next((call("read_shield", "boundary_source") for call in _shields(venv)), None)
+
+
+def shield_problem(venv: VecEnv) -> str | None:
+    """A sentence on why the shield is not protecting. None if it is, or if there is no shield."""
+    return next(filter(None, (call("read_shield", "problem") for call in _shields(venv))), None)
 
 
 def get_shield_state(venv: VecEnv) -> bytes | None:
     """The settings and learned state of the shield, or of each env's own. None if there is no shield."""
-    if (shield := _shared_shield(venv)) is not None:
-        return shield.get_state()
-    if not _has_wrappers(venv):
-        return None
-    return pack([snapshot for state in venv.env_method("get_shield_state") for snapshot in unpack(state)])
+    states = [call("get_shield_state") for call in _shields(venv)]
+    if len(states) < 2:
+        return states[0] if states else None
+    return pack([snapshot for state in states for snapshot in unpack(state)])
 
 
 def set_shield_state(venv: VecEnv, state: bytes) -> None:
@@ -53,24 +59,12 @@ def set_shield_state(venv: VecEnv, state: bytes) -> None:
     The spaces and the constraint must be the saved ones. Where there are fewer shields than were saved, each pools
     the data of several.
     """
-    if (shield := _shared_shield(venv)) is not None:
-        shield.set_state(state)
-        return
-    if not _has_wrappers(venv):
+    if not (shields := _shields(venv)):
         raise ShieldStateError("This env has no shield to restore. Use wrap_with_shield to give it the saved one.")
     snapshots = unpack(state)
-    for env in range(venv.num_envs):
-        share = snapshots[env % len(snapshots) :: venv.num_envs]
-        (error,) = venv.env_method("try_shield_state", pack(share), indices=env)
-        if error is not None:
+    for index, call in enumerate(shields):
+        if error := call("try_shield_state", pack(snapshots[index % len(snapshots) :: len(shields)])):
             raise error
-
-
-def shield_from_state(state: bytes, constraint: Any = None, **options: Any) -> "Shield":
-    """A shield with no env, from :func:`get_shield_state`. The arguments are as for :func:`wrap_with_shield`."""
-    from sb3_constraints.shield.engine import Shield
-
-    return Shield.from_state(state, constraint, **options)
 
 
 def wrap_with_shield(env: gym.Env | VecEnv, state: bytes, constraint: Any = None, **options: Any) -> Any:
@@ -99,27 +93,26 @@ def wrap_with_shield(env: gym.Env | VecEnv, state: bytes, constraint: Any = None
 @contextmanager
 def frozen_shield(venv: VecEnv) -> Iterator[None]:
     """Turn off the slow model fit inside the block. Residual tracking stays live. Does nothing without a shield."""
-    shield = _shared_shield(venv)
-    was_training = shield is not None and shield.training
-    if shield is not None:
-        shield.training = False
-    each_was_training = venv.env_method("swap_shield_training", False) if _has_wrappers(venv) else []
+    before = [(call, call("swap_shield_training", False)) for call in _shields(venv)]
     try:
         yield
     finally:
-        if shield is not None:
-            shield.training = was_training
-        for env, training in enumerate(each_was_training):
-            venv.env_method("swap_shield_training", training, indices=env)
+        for call, training in before:
+            call("swap_shield_training", training)
+
+
+class _AddsMasksOutside(type):
+    def __instancecheck__(cls, layer: Any) -> bool:
+        return hasattr(layer, "action_masks") and layer.has_wrapper_attr("read_shield")
+
+
+class _MasksOutsideShield(gym.Wrapper, metaclass=_AddsMasksOutside):
+    """For ``env_is_wrapped``, the one query that visits every layer: any wrapper that masks around a shield."""
 
 
 def check_shield_sees_masks(venv: VecEnv) -> None:
     """Raise a ValueError if the policy gets action masks that a shield cannot see, and so might disobey."""
-    if not _has_wrappers(venv) or not venv.has_attr("action_masks"):
-        return
-    # A wrapper cannot look outwards, but the outermost one lists the whole stack when it is printed.
-    outer_layers = [stack.partition("ResidualShieldWrapper")[0] for stack in venv.env_method("__str__")]
-    if not all(venv.get_attr("shield_sees_masks")) or any("<ActionMasker<" in layers for layers in outer_layers):
+    if venv_has(venv, "read_shield") and any(venv.env_is_wrapped(_MasksOutsideShield)):
         raise InputError(
             "The action masks come from a wrapper outside the shield, so the shield could pick a masked action. "
             "Swap them, as in ResidualShieldWrapper(ActionMasker(env, mask_fn), ...), or use VecResidualShield."

@@ -9,16 +9,19 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from shield_toys import FORCES, STATES, WALL, Cart, cart_step, drive, past_the_wall, rush, taught, total
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
 from sb3_constraints import ResidualShieldWrapper, Shield, VecResidualShield
+from sb3_constraints.core.errors import ConstraintWarning
 from sb3_constraints.shield.storage import ShieldStateError
 from sb3_constraints.wrappers.shield_state import (
+    boundary_source,
+    check_shield_sees_masks,
     frozen_shield,
     get_shield_state,
     has_shield,
     set_shield_state,
-    shield_from_state,
+    shield_problem,
     wrap_with_shield,
 )
 
@@ -73,7 +76,7 @@ def test_state_reaches_subprocesses_and_a_refusal_leaves_them_alive():
         set_shield_state(venv, taught().get_state())
         with frozen_shield(venv):
             assert total(run(venv, 60), "hit") == 0
-        assert len(shield_from_state(get_shield_state(venv)).transitions()[1]) == 120
+        assert len(Shield.from_state(get_shield_state(venv)).transitions()[1]) == 120
     finally:
         venv.close()
 
@@ -98,6 +101,32 @@ def test_an_env_without_a_shield():
         set_shield_state(venv, taught().get_state())
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_what_a_stack_tells_of_its_shield(shared):
+    sources = [boundary_source(stack(shared, 2, constraint)) for constraint in (WALL, None, "termination")]
+    assert sources == [None, "cost", "termination"]
+    venv = stack(shared, 2)
+    with frozen_shield(venv), pytest.warns(ConstraintWarning, match="turned off before"):
+        assert total(run(venv, 1), "shield_feasible") == 0 and "unchecked" in shield_problem(venv)
+    run(venv, 60)
+    assert shield_problem(venv) is None
+
+
+def test_an_adapter_with_no_has_attr():
+    class Pool:
+        num_envs, render_mode, observation_space, action_space = 2, None, STATES, gym.spaces.Discrete(2)
+
+    class Adapter(VecEnvWrapper):
+        reset = step_wait = None
+
+        def get_attr(self, name, indices=None):
+            return [getattr(self.venv, name)] * 2
+
+    venv = Adapter(Pool())
+    check_shield_sees_masks(venv)
+    assert not has_shield(venv) and boundary_source(venv) is None and has_shield(VecResidualShield(venv, WALL))
+
+
 def test_wrapping_a_fresh_env_asks_only_for_what_a_file_cannot_hold():
     state = taught(lambda obs: obs[0] - 1).get_state()
     with pytest.raises(ShieldStateError, match="constraint="):
@@ -106,8 +135,8 @@ def test_wrapping_a_fresh_env_asks_only_for_what_a_file_cannot_hold():
     assert total(run(wrap_with_shield(DummyVecEnv([Cart] * 2), taught(past_the_wall).get_state()), 60), "hit") == 0
     state = Shield(STATES, FORCES, WALL, model=lambda obs, action: cart_step(obs, action)).get_state()
     with pytest.raises(ShieldStateError, match="model="):
-        shield_from_state(state)
-    assert shield_from_state(state, model=cart_step).filter([0, 0], [0]).feasible
+        Shield.from_state(state)
+    assert Shield.from_state(state, model=cart_step).filter([0, 0], [0]).feasible
 
 
 @pytest.mark.parametrize(
@@ -138,10 +167,10 @@ def test_damage_is_reported_or_harmless():
     state, expected = shield.get_state(), shield.predict([0.1, 0.2], [0.3])
     for broken in (b"", b"text", state[: len(state) // 2]):
         with pytest.raises(ShieldStateError, match="damaged"):
-            shield_from_state(broken)
+            Shield.from_state(broken)
     for place in [*rng.integers(len(state), size=40), *(len(state) - rng.integers(1, 2000, size=60))]:
         try:
-            restored = shield_from_state(state[:place] + bytes([state[place] ^ 0x10]) + state[place + 1 :])
+            restored = Shield.from_state(state[:place] + bytes([state[place] ^ 0x10]) + state[place + 1 :])
         except ShieldStateError:
             reported += 1
         else:  # the byte was one that a zip does not use
@@ -154,7 +183,7 @@ def test_the_file_holds_no_pickle_and_a_later_version_is_refused():
     header = {**json.loads(arrays["header"].tobytes()), "version": 99}
     np.savez(buffer := io.BytesIO(), **{**arrays, "header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
     with pytest.raises(ShieldStateError, match="version 99"):
-        shield_from_state(buffer.getvalue())
+        Shield.from_state(buffer.getvalue())
 
 
 def test_an_interrupted_save_leaves_the_earlier_file_whole(tmp_path, monkeypatch):

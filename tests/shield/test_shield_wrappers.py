@@ -81,11 +81,51 @@ def test_envs_share_the_model_and_keep_their_own_residuals():
     assert sum(total(infos, "hit") for infos in steps) == 0
 
 
-def test_the_shield_reports_a_cost_only_where_the_env_has_none():
+def test_the_shield_reports_violations_and_never_a_cost():
     infos = drive(ResidualShieldWrapper(Cart(), {0: (None, -2.0)}), 3)
-    assert [info["cost"] for info in infos] == [1.0] * 3
-    infos = drive(ResidualShieldWrapper(gym.make("ObstacleNav-v0"), {0: (None, -2.0)}), 3, policy=lambda *_: [0, 0])
-    assert [(info["cost"], info["shield_violation"]) for info in infos] == [(0.0, 1.0)] * 3
+    assert [(info.get("cost"), info["shield_violation"]) for info in infos] == [(None, 1.0)] * 3
+
+
+@pytest.mark.parametrize("constraint", [WALL, "termination"])
+@pytest.mark.parametrize("reading", [np.nan, -np.inf])
+def test_an_observation_that_is_not_finite_is_a_violation(constraint, reading):
+    env = ResidualShieldWrapper(
+        gym.wrappers.TransformObservation(Cart(), lambda obs: obs + reading, STATES), constraint
+    )
+    assert total(drive(env, 3), "shield_violation") == 3
+    assert env.shield.violates([0, reading]) and not env.shield.violates([0, 0])
+    assert env.shield.violates([2, 0]) == (constraint is WALL)
+
+
+@pytest.mark.parametrize("pair", [(-160, 160), (0, 160), (16, 24), (-1, 1), (None, 1), (None, -2), (-1, 5)])
+def test_bounds_that_the_space_cannot_reach_are_refused(pair):
+    with pytest.raises(ValueError, match="own units"):
+        Shield(FORCES, FORCES, {0: pair})
+
+
+@pytest.mark.parametrize("pair", [(-1, 0.5), (0, 1), (-1e9, 0.5), (None, 0)])
+def test_one_side_of_a_bound_may_be_idle(pair):
+    assert Shield(FORCES, FORCES, {0: pair}).violates([0.7]) != Shield(FORCES, FORCES, {0: pair}).violates([-0.7])
+
+
+def test_observations_normalised_inside_the_shield_are_refused():
+    def make():
+        return gym.wrappers.OrderEnforcing(gym.wrappers.NormalizeObservation(Cart()))
+
+    with pytest.raises(ValueError, match="normaliser outside"):
+        ResidualShieldWrapper(make(), WALL)
+    with pytest.raises(ValueError, match="normaliser outside"):
+        VecResidualShield(DummyVecEnv([make]), WALL)
+
+
+def test_discrete_actions_keep_their_dtype():
+    cart = Cart(discrete=True)
+    cart.action_space = spaces.Discrete(3, start=-1, dtype=np.int32)
+    venv, rng = VecResidualShield(DummyVecEnv([lambda: cart]), WALL), np.random.default_rng(0)
+    venv.reset()
+    assert total([venv.step(np.int32([rush(cart, rng)]))[3][0] for _ in range(200)], "shield_intervened")
+    assert all(action in cart.action_space for action in cart.received)
+    assert Shield.from_state(venv.shield.get_state()).filter([0.9, 0.5], 1).action.dtype == np.int32
 
 
 def no_reverse(env):
@@ -159,7 +199,7 @@ def test_limiting_the_correction_teaches_a_policy_not_to_lean_on_the_shield():
         ).learn(12_000)
         return total(env.infos[-1200:], "shield_correction") / 20
 
-    assert late_correction({"shield_correction": 2.0}) < late_correction({"cost": 0.0}) / 4
+    assert late_correction({"shield_correction": 2.0}) < late_correction({"shield_violation": 0.0}) / 4
 
 
 def test_options_as_yaml_delivers_them():

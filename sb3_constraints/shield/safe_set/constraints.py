@@ -50,8 +50,37 @@ class Bounds:
                     f"Bounds index {_format_key(name, index)} is outside the observation, "
                     f"whose entries are numbered 0 to {len(entries) - 1}."
                 )
-            for entry in entries if index is None else [entries[index]]:
+            chosen = list(entries) if index is None else [entries[index]]
+            self._check_reachable(
+                _format_key(name, index), low, high, codec.low[chosen].min(), codec.high[chosen].max()
+            )
+            for entry in chosen:
                 yield from ((entry, sign, limit) for sign, limit in ((-1.0, low), (1.0, high)) if math.isfinite(limit))
+
+    def _check_reachable(self, key: Any, low: float, high: float, least: float, most: float) -> None:
+        """Refuse limits that an entry in [least, most] can never cross, or never meet: they are in other units."""
+        sides = [side for side in (low, high) if math.isfinite(side)]
+        inside = [side for side in sides if least < side < most and not _is_edge(side, least, most)]
+        beyond = [side for side in sides if side not in inside and not _is_edge(side, least, most)]
+        # One side inside shows that the units are right, unless it is 0, which is the same in any unit.
+        if not inside or (beyond and not any(inside)):
+            raise InputError(
+                f"Bounds for {key!r} are ({low:g}, {high:g}), but the observation space keeps that entry within "
+                f"[{least:g}, {most:g}], so it can never cross {(beyond or sides)[-1]:g}. Give the limits in the "
+                "observation's own units, with None for an open side, or put the shield inside the wrapper that "
+                "rescales. If the entry does leave that range, correct the env's observation_space."
+            )
+
+
+class SavedBounds(Bounds):
+    """Bounds from a file, which opens whatever they are."""
+
+    def _check_reachable(self, key: Any, low: float, high: float, least: float, most: float) -> None:
+        pass
+
+
+def _is_edge(side: float, least: float, most: float) -> bool:
+    return any(math.isclose(side, edge, rel_tol=1e-6) for edge in (least, most))  # a space is often float32
 
 
 def _format_key(name: str, index: int | None) -> Any:

@@ -1,0 +1,93 @@
+"""What both shield wrappers share: their interface, and what they read from and write to a step's ``info``."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sb3_constraints.core.costs import as_cost
+from sb3_constraints.core.errors import CostError, UserError
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+
+    from sb3_constraints.shield.engine import FilterResult, Shield
+
+ALREADY_SHIELDED = (
+    "This env already has a shield. Give one shield a list of constraints, or restore a saved one with `set_env`."
+)
+NORMALIZED_INSIDE = (
+    "The shield must see raw observations, but these are normalised by running statistics. Put the normaliser outside "
+    "the shield, as in VecNormalize(VecResidualShield(venv, ...)) or NormalizeObservation(ResidualShieldWrapper(...))."
+)
+_PATIENCE = 2000  # steps with no cost key before it counts as missing
+
+
+def venv_has(venv: "VecEnv", name: str) -> bool:
+    """Whether the envs inside have this attribute. Adapters of batched simulators may have no ``has_attr``."""
+    try:
+        return venv.has_attr(name)
+    except (AttributeError, NotImplementedError):
+        return False
+
+
+class Shielded:
+    """A wrapper that holds a ``shield``. Its public methods are what a VecEnv can reach through ``env_method``."""
+
+    shield: "Shield"
+    _has_seen_cost = False
+    _steps_without_cost = 0
+
+    def get_shield_state(self) -> bytes:
+        """See :meth:`Shield.get_state`."""
+        return self.shield.get_state()
+
+    def try_shield_state(self, state: bytes) -> Exception | None:
+        """:meth:`Shield.set_state`, but it returns the error, since raising would end a SubprocVecEnv's worker."""
+        try:
+            self.shield.set_state(state)
+        except UserError as error:
+            return error
+        return None
+
+    def swap_shield_training(self, training: bool) -> bool:
+        """Set ``shield.training``, and return what it was."""
+        previous, self.shield.training = self.shield.training, training
+        return previous
+
+    def read_shield(self, name: str) -> Any:
+        """One attribute of the shield."""
+        return getattr(self.shield, name)
+
+    def _is_unsafe(self, info: Mapping[str, Any], terminated: bool) -> bool:
+        """The label of the state that this step led to, if the boundary is learned."""
+        source = self.shield.boundary_source
+        if source != "cost":
+            return source == "termination" and bool(terminated)
+        if "cost" in info:
+            self._has_seen_cost = True
+            return as_cost(info["cost"], "cost") > 0
+        self._steps_without_cost += 1
+        boundary = self.shield.learner.boundary
+        # A shield that has seen costs before may simply be avoiding them all.
+        if self._steps_without_cost >= _PATIENCE and not (self._has_seen_cost or (boundary and boundary.unsafe.count)):
+            raise CostError(
+                f"The shield has no constraint, so it learns one from info['cost'], but {_PATIENCE} steps had no such "
+                f"key. The last had: {sorted(map(str, info))}. Put a CostWrapper inside the shield, or pass a "
+                "constraint, or constraint='termination'."
+            )
+        return False
+
+    def _report(self, info: Mapping[str, Any], result: "FilterResult", violation: bool) -> dict[str, Any]:
+        """A copy of ``info`` with the shield's keys."""
+        action = np.array(result.action)
+        return {
+            **info,
+            "shield_action": int(action.item()) if self.shield.actions.is_discrete else action,
+            "shield_intervened": float(result.intervened),
+            "shield_correction": result.correction,
+            "shield_feasible": float(result.feasible),
+            "shield_margin": result.margin,
+            "shield_residual": result.residual,
+            "shield_violation": float(violation),
+        }

@@ -66,7 +66,7 @@ class Shield:
     ) -> None:
         self.options = ShieldOptions.parse(options)
         self.observations, self.actions = ObservationCodec(observation_space), ActionCodec(action_space)
-        self.n_envs = n_envs
+        self.constraint, self.n_envs = constraint, n_envs
         self.training = True
         # What the boundary is learned from, or the constraint that was given.
         self.source: GivenConstraint | str

@@ -3,10 +3,11 @@
 Every training run imports this module, so it loads the shield's engine only when there is a shield to build.
 """
 
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
@@ -14,6 +15,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield.storage import ShieldStateError, pack, unpack
 from sb3_constraints.wrappers.shielded import Shielded, venv_has
+
+if TYPE_CHECKING:
+    from sb3_constraints.shield.engine import Shield
 
 
 def _shields(venv: VecEnv) -> list[Callable[..., Any]]:
@@ -65,6 +69,15 @@ def set_shield_state(venv: VecEnv, state: bytes) -> None:
     for index, call in enumerate(shields):
         if error := call("try_shield_state", pack(snapshots[index % len(snapshots) :: len(shields)])):
             raise error
+
+
+def copy_shield(venv: VecEnv) -> "Shield | None":
+    """A shield for one system, with this stack's own functions and all its envs' data. None if there is no shield."""
+    if (state := get_shield_state(venv)) is None:
+        return None
+    from sb3_constraints.shield.engine import Shield
+
+    return Shield.from_state(state, **pickle.loads(_shields(venv)[0]("pickle_shield_arguments")))
 
 
 def wrap_with_shield(env: gym.Env | VecEnv, state: bytes, constraint: Any = None, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import cloudpickle
 import numpy as np
 
 from sb3_constraints.core.costs import as_cost
@@ -58,6 +59,10 @@ class Shielded:
     def read_shield(self, name: str) -> Any:
         """One attribute of the shield."""
         return getattr(self.shield, name)
+
+    def pickle_shield_arguments(self) -> bytes:
+        """The constraint and the options, in a form that takes a lambda to another process."""
+        return cloudpickle.dumps({"constraint": self.shield.constraint, **vars(self.shield.options)})
 
     def _is_unsafe(self, info: Mapping[str, Any], terminated: bool) -> bool:
         """The label of the state that this step led to, if the boundary is learned."""

@@ -17,6 +17,7 @@ from sb3_constraints.shield.storage import ShieldStateError
 from sb3_constraints.wrappers.shield_state import (
     boundary_source,
     check_shield_sees_masks,
+    copy_shield,
     frozen_shield,
     get_shield_state,
     has_shield,
@@ -69,14 +70,14 @@ def test_state_moves_between_forms_and_sizes_and_loses_no_data(saved, restored):
 
 
 def test_state_reaches_subprocesses_and_a_refusal_leaves_them_alive():
-    venv = SubprocVecEnv([lambda: ResidualShieldWrapper(Cart(), WALL)] * 2, start_method="fork")
+    venv = SubprocVecEnv([lambda: ResidualShieldWrapper(Cart(), lambda obs: obs[0] - 1)] * 2, start_method="fork")
     try:
         with pytest.raises(ShieldStateError, match="differs"):
             set_shield_state(venv, taught({0: (None, 2.0)}).get_state())
-        set_shield_state(venv, taught().get_state())
+        set_shield_state(venv, taught(past_the_wall).get_state())
         with frozen_shield(venv):
             assert total(run(venv, 60), "hit") == 0
-        assert len(Shield.from_state(get_shield_state(venv)).transitions()[1]) == 120
+        assert len(copy_shield(venv).transitions()[1]) == 120
     finally:
         venv.close()
 
@@ -184,6 +185,18 @@ def test_the_file_holds_no_pickle_and_a_later_version_is_refused():
     np.savez(buffer := io.BytesIO(), **{**arrays, "header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
     with pytest.raises(ShieldStateError, match="version 99"):
         Shield.from_state(buffer.getvalue())
+
+
+@pytest.mark.parametrize("name, discrete", [("shield", False), ("shield-learned", True)])
+def test_a_shield_of_format_1_opens_whole_and_protects(name, discrete):
+    state = (Path(__file__).parents[1] / f"data/format-1/{name}.npz").read_bytes()
+    env = wrap_with_shield(Cart(discrete), state)
+    env.shield.training = False
+    assert env.shield.options.kappa == 3 and len(env.shield.transitions()[1]) == 400
+    action = 1 if discrete else [0.3]
+    np.testing.assert_allclose(env.shield.predict([0.2, 0.5], action), cart_step([0.2, 0.5], np.ravel(action)), 1e-4)
+    infos = drive(env, 180)
+    assert total(infos, "hit") == 0 < total(infos, "shield_intervened") and infos[0]["shield_feasible"]
 
 
 def test_an_interrupted_save_leaves_the_earlier_file_whole(tmp_path, monkeypatch):

@@ -5,17 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_constraints.algorithms.mixin import LagrangianMixin
 from sb3_constraints.algorithms.tuned.ppo import FastPPO
-from sb3_constraints.algorithms.tuned.rollout import NumpyPolicy
-from sb3_constraints.algorithms.tuned.stock import StockPolicy
+from sb3_constraints.algorithms.tuned.rollout import Step, play
 from sb3_constraints.callbacks.lagrangian import Rollout
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.groups import group_advantages
@@ -111,32 +108,23 @@ class _GroupRelativePPO(FastPPO):
 
     def _run_episodes(self, env: VecEnv, callback: BaseCallback, episodes: np.ndarray) -> bool:
         """Step until every env has finished the episode with its number in ``episodes``."""
-        stock = self._stock_policy()
-        policy: Any = NumpyPolicy(stock, env.num_envs) if isinstance(stock, StockPolicy) else self.policy
-        for _ in range(self.max_episode_steps):
-            obs: Any = self._last_obs
-            with th.no_grad():
-                actions, _, log_probs = (part.cpu().numpy() for part in policy(obs_as_tensor(obs, self.device)))
-            space = self.action_space
-            clipped_actions = actions.clip(space.low, space.high) if isinstance(space, spaces.Box) else actions
-            new_obs, rewards, dones, infos = env.step(clipped_actions)
-            dones = dones & (episodes != _UNCOUNTED)
-            self._last_obs = new_obs  # type: ignore[assignment]
-            self.num_timesteps += env.num_envs
-            callback.update_locals(locals())
-            if not callback.on_step():
-                return False
-            raw_rewards = rewards if self._vec_normalize_env is None else self._vec_normalize_env.old_reward
-            self._steps.append((_by_key(obs), actions, log_probs, raw_rewards, episodes))
-            if dones.any():
-                self._update_info_buffer([infos[index] for index in np.flatnonzero(dones)], dones[dones])
-                episodes = np.where(dones, _UNCOUNTED, episodes)
-                if (episodes == _UNCOUNTED).all():
-                    return True
-        raise RuntimeError(
-            f"An episode had not ended after {self.max_episode_steps} steps, and only complete episodes can be "
-            "compared. Add gymnasium.wrappers.TimeLimit, raise max_episode_steps, or use LagrangianPPO."
-        )
+        playing = episodes != _UNCOUNTED
+
+        def keep(step: Step) -> None:
+            rewards = step.rewards if self._vec_normalize_env is None else self._vec_normalize_env.old_reward
+            numbers = np.where(playing, episodes, _UNCOUNTED)
+            self._steps.append((_by_key(step.obs), step.actions, step.log_probs, rewards, numbers))
+            if ended := step.dones.nonzero()[0].tolist():
+                self._update_info_buffer([step.infos[index] for index in ended], step.dones[ended])
+
+        if not play(self, env, callback, self.rollout_buffer, self.max_episode_steps, keep, playing):
+            return False
+        if playing.any():
+            raise RuntimeError(
+                f"An episode had not ended after {self.max_episode_steps} steps, and only complete episodes can be "
+                "compared. Add gymnasium.wrappers.TimeLimit, raise max_episode_steps, or use LagrangianPPO."
+            )
+        return True
 
     def _fill_buffer(self, penalty: np.ndarray) -> None:
         """Score the collected episodes with G − λv, and keep the steps of the groups whose scores differ."""

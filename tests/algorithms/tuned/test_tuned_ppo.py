@@ -147,3 +147,12 @@ def test_a_changed_policy_is_trained_by_sb3s_own_code(change):
         results.append(weights(model.learn(64)))
     assert model.code_path.startswith("sb3: ")
     np.testing.assert_array_equal(*results)
+
+
+def test_an_env_may_ask_the_model_as_in_self_play():
+    def run(algorithm, **options):
+        env = Scripted(lambda step: {"opponent": model.predict(np.zeros(2, np.float32))[0]})
+        model = algorithm("MlpPolicy", env, **BASE, **options)
+        return weights(model.learn(64))
+
+    np.testing.assert_allclose(run(LagrangianPPO, cost_limit={}), run(PPO), atol=1e-4)

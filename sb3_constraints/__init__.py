@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sb3_constraints.algorithms.on_policy import OnPolicyLagrangianMixin as OnPolicyLagrangianMixin
     from sb3_constraints.algorithms.ppo import LagrangianPPO as LagrangianPPO
     from sb3_constraints.algorithms.sac import LagrangianSAC as LagrangianSAC
+    from sb3_constraints.core.multipliers import MultiplierRule as MultiplierRule
     from sb3_constraints.evaluation.verdict import evaluate_constrained_policy as evaluate_constrained_policy
     from sb3_constraints.shield.engine import Shield as Shield
     from sb3_constraints.shield.safe_set.constraints import Bounds as Bounds
@@ -34,6 +35,7 @@ _MODULES = {
     "LagrangianSAC": "algorithms.sac",
     "LagrangianTQC": "algorithms.contrib",
     "LagrangianTRPO": "algorithms.contrib",
+    "MultiplierRule": "core.multipliers",
     "OffPolicyLagrangianMixin": "algorithms.off_policy",
     "OnPolicyLagrangianMixin": "algorithms.on_policy",
     "ResidualShieldWrapper": "wrappers.shield",

@@ -1,6 +1,6 @@
 """Group-relative policy optimisation with cost limits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_constraints.algorithms.mixin import LagrangianMixin
+from sb3_constraints.algorithms.mixin import LagrangianMixin, passed_on
 from sb3_constraints.algorithms.tuned.ppo import FastPPO
 from sb3_constraints.algorithms.tuned.rollout import Step, play
-from sb3_constraints.callbacks.lagrangian import Rollout
+from sb3_constraints.core.costs import Rollout
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.groups import group_advantages
+from sb3_constraints.core.limits import CostLimit, CostModes
+from sb3_constraints.core.multipliers import MultiplierRule
 
 _UNCOUNTED = -1  # in place of an episode's number, on the steps of an env that waits for the others to finish
 
@@ -166,8 +168,38 @@ class LagrangianGRPO(LagrangianMixin, _GroupRelativePPO):
     :param max_episode_steps: an episode longer than this is an error
     """
 
+    def __init__(
+        self,
+        policy: Any,
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-3,
+        group_size: int = 8,
+        n_groups: int = 8,
+        max_episode_steps: int = 10_000,
+        batch_size: int = 256,
+        n_epochs: int = 10,
+        clip_range: float | Schedule = 0.2,
+        ent_coef: float = 0.0,
+        max_grad_norm: float = 0.5,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        fast: bool = True,
+        _init_setup_model: bool = True,
+        *,
+        cost_limit: CostLimit = None,
+        cost_mode: CostModes = "sum",
+        multiplier: str | type[MultiplierRule] = "adaptive",
+        multiplier_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(**passed_on(locals()))
+
     def _reshape(self, rollout: Rollout) -> None:
-        self._fill_buffer(self._penalty(rollout.charges, rollout.ends.shape))
+        self._fill_buffer(self.constraints.penalty(rollout.step_costs) + np.zeros(rollout.ends.shape))
 
 
 def _by_key(obs: Any) -> dict[str, np.ndarray]:

@@ -1,6 +1,5 @@
 """What every Lagrangian algorithm shares: its arguments, its constraints and its callback."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +10,14 @@ from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_constraints.algorithms.saving import SavingMixin
-from sb3_constraints.callbacks.lagrangian import LagrangianCallback, Rollout
+from sb3_constraints.callbacks.lagrangian import LagrangianCallback
 from sb3_constraints.callbacks.shield_logging import ShieldLoggingCallback
-from sb3_constraints.core.constraint import Constraint, make_constraints
+from sb3_constraints.core.constraint_set import ConstraintSet
+from sb3_constraints.core.costs import Rollout
 from sb3_constraints.core.errors import CostError, check_choice
-from sb3_constraints.core.limits import CostLimit, CostMode, parse_limits
+from sb3_constraints.core.limits import CostLimit, CostModes
+from sb3_constraints.core.multipliers import MultiplierRule
+from sb3_constraints.evaluation.deterministic_check import DeterministicCheck
 from sb3_constraints.wrappers.shield_state import has_shield
 
 # How SB3, Gymnasium's wrappers and Gymnasium's checker each refuse a six-value step.
@@ -28,9 +30,17 @@ class LagrangianMixin(SavingMixin):
     :param cost_limit: a limit on ``info["cost"]``, or a dict of limits by ``info`` key; 0 on ``"cost"`` if omitted
     :param cost_mode: what is limited per episode: ``"sum"``, ``"mean"``, ``"terminal"`` or ``"probability"``,
         or a dict of these by key
-    :param multiplier: the rule that moves λ: ``"adaptive"``, ``"ascent"`` or ``"fixed"``
+    :param multiplier: the rule that moves λ: ``"adaptive"``, ``"ascent"``, ``"fixed"`` or a ``MultiplierRule`` class
     :param multiplier_kwargs: ``initial``, ``learning_rate`` and ``maximum``; each a number, or a dict by key
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Python's own error would not say what was meant.
+        known = inspect.signature(cls.__init__).parameters
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in known.values()):
+            for name in kwargs:
+                check_choice(f"{cls.__name__} argument", name, list(known)[1:])
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -38,34 +48,18 @@ class LagrangianMixin(SavingMixin):
         env: GymEnv | str,
         *args: Any,
         cost_limit: CostLimit = None,
-        cost_mode: CostMode = "sum",
-        multiplier: str = "adaptive",
+        cost_mode: CostModes = "sum",
+        multiplier: str | type[MultiplierRule] = "adaptive",
         multiplier_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        for name in kwargs:
-            if not name.startswith("_"):
-                check_choice(f"{type(self).__name__} argument", name, self.argument_names())
         self.cost_limit = cost_limit
         self.cost_mode = cost_mode
         self.multiplier = multiplier
         self.multiplier_kwargs = multiplier_kwargs
-        self.constraints: dict[str, Constraint] = {}
-        self._applied_settings: tuple[Any, ...] = ()
-        self._lagrangian_callback: LagrangianCallback | None = None
+        self.constraints = ConstraintSet()
+        self._check = DeterministicCheck()
         super().__init__(policy, env, *args, **kwargs)
-
-    @classmethod
-    def argument_names(cls) -> list[str]:
-        """The keyword arguments that the constructor takes."""
-        names = []
-        for parent in cls.__mro__:
-            if "__init__" in vars(parent):
-                parameters = inspect.signature(vars(parent)["__init__"]).parameters.values()
-                names += [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-                if all(p.kind is not p.VAR_KEYWORD for p in parameters):
-                    break
-        return [name for name in dict.fromkeys(names) if name != "self" and not name.startswith("_")]
 
     @property
     def multipliers(self) -> dict[str, float]:
@@ -80,20 +74,9 @@ class LagrangianMixin(SavingMixin):
     def _reshape(self, rollout: Rollout) -> None:
         """Apply the new multipliers to the steps just collected."""
 
-    def _update_is_due(self, steps: int) -> bool:
-        """Whether to move the multipliers at this rollout's end, ``steps`` after they last moved."""
+    def _update_is_due(self) -> bool:
+        """Whether to move the multipliers at this rollout's end."""
         return True
-
-    def _penalty(self, charges: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-        """What all constraints together take from each step's reward, in the user's units."""
-        return sum((self.constraints[key].penalty(charge) for key, charge in charges.items()), np.zeros(shape))
-
-    def _reward_scale(self) -> float:
-        """What VecNormalize divides rewards by. Penalties are divided likewise, so λ stays in the user's units."""
-        normalizer = self.get_vec_normalize_env()
-        if normalizer is None or not normalizer.norm_reward:
-            return 1.0
-        return float(np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))
 
     def _restart_episodes(self) -> None:
         """Reset the envs between two rollouts."""
@@ -101,38 +84,26 @@ class LagrangianMixin(SavingMixin):
         self._last_obs, self._last_episode_starts = env.reset(), np.ones(env.num_envs, dtype=bool)
         if self._vec_normalize_env is not None:
             self._last_original_obs = self._vec_normalize_env.get_original_obs()
-        if self._lagrangian_callback is not None:
-            self._lagrangian_callback.drop_unfinished_episodes()
+        self.constraints.ledger.drop_unfinished()
 
     def _apply_settings(self) -> None:
-        """Bring the constraints in line with the four settings, which ``load`` or the user may have changed."""
-        settings = (self.cost_limit, self.cost_mode, self.multiplier, self.multiplier_kwargs)
-        if settings == self._applied_settings:
-            return
-        limits = parse_limits(self.cost_limit, self.cost_mode)
-        constraints = make_constraints(limits, self.multiplier, self.multiplier_kwargs or {})
-        states = self._constraint_states()
-        for key in constraints.keys() & states.keys():
-            constraints[key].restore(states[key])
-        self.constraints, self._applied_settings = constraints, copy.deepcopy(settings)
-        if self._lagrangian_callback is not None:
-            self._lagrangian_callback.follow(constraints, cost_is_optional=self.cost_limit is None)
+        """``load`` or the user may have changed them."""
+        self.constraints.configure(self.cost_limit, self.cost_mode, self.multiplier, self.multiplier_kwargs)
 
     def _setup_model(self) -> None:
+        self.constraints.saved_states = self._saved_constraints()
         self._apply_settings()
         super()._setup_model()  # type: ignore[safe-super]
+        self.constraints.start(self.n_envs)
 
     def _setup_learn(
         self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any
     ) -> tuple[int, BaseCallback]:
         self._apply_settings()
-        if self._lagrangian_callback is None:
-            self._lagrangian_callback = LagrangianCallback(self.n_envs, self._reshape, self._update_is_due)
-            self._lagrangian_callback.follow(self.constraints, cost_is_optional=self.cost_limit is None)
-        elif reset_num_timesteps or self._last_obs is None:
-            self._lagrangian_callback.drop_unfinished_episodes()
+        if reset_num_timesteps or self._last_obs is None:
+            self.constraints.ledger.drop_unfinished()
         # Ours goes first, so that the user's callbacks see the new λ and the reshaped rollout.
-        callbacks: list[BaseCallback] = [self._lagrangian_callback]
+        callbacks: list[BaseCallback] = [LagrangianCallback()]
         if self.env is not None and has_shield(self.env):
             callbacks.append(ShieldLoggingCallback())
         if isinstance(callback, list):
@@ -149,7 +120,7 @@ class LagrangianMixin(SavingMixin):
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         self._apply_settings()
-        if self._lagrangian_callback is not None and self._lagrangian_callback.check_deterministic_policy():
+        if self._check.run_if_due(self):
             self._restart_episodes()
         try:
             return super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]
@@ -163,7 +134,12 @@ class LagrangianMixin(SavingMixin):
 
     def set_env(self, env: GymEnv, force_reset: bool = True, require_shield: bool = True) -> None:
         super().set_env(env, force_reset, require_shield)
-        self._lagrangian_callback = None  # the new env has yet to show that it reports the costs
+        self.constraints.start(self.n_envs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "constraints", "_applied_settings", "_lagrangian_callback"]
+        return [*super()._excluded_save_params(), "constraints", "_check"]
+
+
+def passed_on(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's ``locals()``, as the keyword arguments for its parent."""
+    return {name: value for name, value in arguments.items() if name not in ("self", "__class__")}

@@ -18,9 +18,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_constraints.core.constraint import Constraint
+from sb3_constraints.core.constraint_set import ConstraintSet
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.files import atomic_write
+from sb3_constraints.core.files import atomic_write, check_format
 from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield, set_shield_state, wrap_with_shield
 
 FORMAT_VERSION = 1
@@ -31,7 +31,7 @@ ZipPath = str | Path | io.BufferedIOBase
 
 
 class SavingMixin(BaseAlgorithm):
-    constraints: dict[str, Constraint]
+    constraints: ConstraintSet
     # As last loaded or saved. The live state is in ``constraints`` and in the env's shield.
     _sb3_constraints: dict[str, Any] = {"format": FORMAT_VERSION, "constraints": {}, "shield": None}  # noqa: RUF012
 
@@ -99,11 +99,9 @@ class SavingMixin(BaseAlgorithm):
             _restore_shield(model.env, model._saved_shield_state(), require_shield)
         return model
 
-    def _constraint_states(self) -> dict[str, Any]:
-        if self._sb3_constraints["format"] > FORMAT_VERSION:
-            raise InputError("This model was saved by a newer sb3-constraints. Upgrade the package to load it.")
-        live = {key: constraint.state() for key, constraint in self.constraints.items()}
-        return live or self._sb3_constraints["constraints"]
+    def _saved_constraints(self) -> dict[str, Any]:
+        check_format(self._sb3_constraints["format"], FORMAT_VERSION, "This model")
+        return self._sb3_constraints["constraints"]
 
     def _saved_shield_state(self) -> bytes | None:
         text = self._sb3_constraints["shield"]
@@ -112,7 +110,7 @@ class SavingMixin(BaseAlgorithm):
     def _remember(self, shield_state: bytes | None) -> None:
         self._sb3_constraints = {
             "format": FORMAT_VERSION,
-            "constraints": self._constraint_states(),
+            "constraints": self.constraints.state(),
             "shield": None if shield_state is None else base64.b64encode(shield_state).decode(),
         }
 

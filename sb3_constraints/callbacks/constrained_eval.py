@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_nor
 
 from sb3_constraints.core.errors import ConstraintWarning, InputError
 from sb3_constraints.core.files import atomic_write
-from sb3_constraints.core.limits import CostLimit, CostMode
+from sb3_constraints.core.limits import CostLimit, CostModes
 from sb3_constraints.evaluation.verdict import Evaluation, evaluate_constrained_policy
 from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield, set_shield_state
 
@@ -103,7 +103,7 @@ class ConstrainedEvalCallback(EventCallback):
         best_model_save_path: str | os.PathLike[str] | None = None,
         *,
         cost_limit: CostLimit = None,
-        cost_mode: CostMode | None = None,
+        cost_mode: CostModes | None = None,
         verbose: int = 1,
     ) -> None:
         super().__init__(callback_after_eval, verbose)

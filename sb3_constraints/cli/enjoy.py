@@ -70,7 +70,7 @@ class _Stage(VecEnvWrapper):
 
     def __init__(self, venv: VecEnv, modes: dict[str, str], limits: dict[str, float]) -> None:
         super().__init__(venv)
-        self._ledgers = [CostLedger(key, mode, venv.num_envs) for key, mode in modes.items()]
+        self._ledger = CostLedger(modes, venv.num_envs)
         self._limits = limits
         self._while_open = ExitStack()
         self._while_open.enter_context(frozen_shield(venv))
@@ -80,10 +80,10 @@ class _Stage(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = self.venv.step_wait()
-        for ledger in self._ledgers:
-            ledger.record(infos, dones.tolist())
-            for cost in ledger.take_batch().episodes:
-                print(f"Episode {ledger.key}: {cost:.4g} (limit {self._limits[ledger.key]:g})")
+        self._ledger.record(infos, rewards, dones)
+        for key, costs in self._ledger.take().episode_costs.items():
+            for cost in costs:
+                print(f"Episode {key}: {cost:.4g} (limit {self._limits[key]:g})")
         return obs, rewards, dones, infos
 
     def render(self, mode: str | None = None) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """``train -optimize``: the zoo's search, with each limit as one of Optuna's constraints."""
 
+import inspect
 import pickle
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from sb3_constraints.zoo.algorithms import ALGORITHMS, algorithm_class
 
 def register_search_space(algo: str) -> None:
     """Give an algorithm its parent's search space, less the arguments that it does not take."""
-    names = algorithm_class(algo).argument_names()
+    names = inspect.signature(algorithm_class(algo)).parameters
 
     def filtered(function: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
         return lambda *args: {name: value for name, value in function(*args).items() if name in names}

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_constraints.core.errors import CostError
-
-COST_MODES = ("sum", "mean", "terminal", "probability")
-STAND_IN = "shield_stand_in"  # marks an info whose "cost" the shield filled in, for want of the env's own
+from sb3_constraints.core.modes import MODES
+from sb3_constraints.core.shaping import accumulate
 
 
 def as_cost(value: Any, key: str) -> float:
@@ -32,90 +30,111 @@ def as_cost(value: Any, key: str) -> float:
     return cost
 
 
-@dataclass
-class CostBatch:
-    """One constraint's costs over a stretch of steps.
+class Rollout(NamedTuple):
+    """A stretch of steps, as ``(steps, envs)`` arrays in the user's units, and the episodes that ended in it."""
 
-    ``charges`` has an entry per step and env: the part of the cost that the mode counts at that step.
-    ``episodes`` has the cost of each episode that ended in the stretch, its earlier steps included, and
-    ``lengths`` has its number of steps.
-    """
-
-    charges: list[float] = field(default_factory=list)
-    episodes: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
+    step_costs: dict[str, np.ndarray]  # the part of the cost that the key's mode counts at each step
+    rewards: np.ndarray
+    ends: np.ndarray
+    timeouts: np.ndarray
+    episode_costs: dict[str, np.ndarray]  # in the order of ``np.nonzero(ends)``, earlier steps included
+    episode_lengths: np.ndarray
 
 
 class CostLedger:
-    """Follows one ``info`` key across vectorised envs. A step that lacks the key costs 0.
+    """Follows ``info`` keys across vectorised envs. A step that lacks a key costs 0.
 
-    :param is_sparse: the env is known to report the key on some steps only, so its absence is no error
-    :param from_env: the env's own cost was limited before, so the shield's stand-in for it counts as missing
+    :param modes: the name of each key's cost mode
     """
 
-    def __init__(self, key: str, mode: str, n_envs: int, is_sparse: bool = False, from_env: bool = False) -> None:
-        self.key = key
-        self.mode = mode
-        self.reported = is_sparse
-        self.omitted = False
-        self.from_env = from_env
-        self.steps = 0
-        self.finished_episodes = 0
-        self.batch = CostBatch()
+    def __init__(self, modes: Mapping[str, str], n_envs: int) -> None:
+        self.modes, self.n_envs = dict(modes), n_envs
+        self.steps = self.episodes = 0  # over all envs; episodes count once they have been taken
+        self.reported: set[str] = set()
+        self.omitted: set[str] = set()
         self._other_keys: dict[Any, None] = {}
-        self._totals = [0.0] * n_envs
-        self._lengths = [0] * n_envs
+        self._starts = np.zeros(n_envs, int)  # how many steps each env had made when its episode began
+        self._totals = {key: np.zeros(n_envs) for key in modes}
+        self._new: dict[str, list[Any]] = {key: [] for key in modes}  # costs that their mode has yet to count
+        self._counted: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {key: [] for key in modes}
+        self._rewards: list[np.ndarray] = []
+        self._ends: list[np.ndarray] = []
+        self._timeouts: list[bool] = []  # these two have an entry for each end
+        self._lengths: list[int] = []
 
-    def record(self, infos: Sequence[Mapping[str, Any]], dones: Sequence[bool]) -> None:
-        """Add one step of every env to the batch."""
-        key, mode, totals, lengths = self.key, self.mode, self._totals, self._lengths
-        self.steps += len(infos)
-        for env, info in enumerate(infos):
-            stand_in = key == "cost" and STAND_IN in info
-            if key in info and not (stand_in and self.from_env):
-                self.reported = True
-                self.from_env |= not stand_in
-                charge = as_cost(info[key], key)
-            else:
-                charge, self.omitted = 0.0, True
-                if not self.reported:
-                    self._other_keys.update(dict.fromkeys(other for other in info if other != key))
-            if mode == "terminal" and not dones[env]:
-                charge = 0.0
-            elif mode == "probability":
-                charge = float(charge > 0 and totals[env] == 0)
-            self.batch.charges.append(charge)
-            totals[env] += charge
-            lengths[env] += 1
-            if dones[env]:
-                self.batch.episodes.append(totals[env] / lengths[env] if mode == "mean" else totals[env])
-                self.batch.lengths.append(lengths[env])
-                self.finished_episodes += 1
-                totals[env], lengths[env] = 0.0, 0
+    def __len__(self) -> int:
+        """The steps of each env that have yet to be taken."""
+        return len(self._ends)
 
-    def take_batch(self) -> CostBatch:
-        """Hand over the batch and start another. Unfinished episodes carry on."""
-        batch, self.batch = self.batch, CostBatch()
-        return batch
+    def record(self, infos: Sequence[Mapping[str, Any]], rewards: np.ndarray, ends: np.ndarray) -> None:
+        """Add one step of every env. The arithmetic waits until it can be done on many steps at once."""
+        for key, costs in self._new.items():
+            costs.append([as_cost(info[key], key) if key in info else math.nan for info in infos])
+            if key not in self.reported:
+                if np.isnan(costs[-1]).all():
+                    self._other_keys.update(dict.fromkeys(infos[0]))
+                else:
+                    self.reported.add(key)
+        self.steps += self.n_envs
+        self._rewards.append(rewards.copy())
+        self._ends.append(ends := ends.astype(bool))
+        if np.count_nonzero(ends):
+            self._timeouts += [infos[env].get("TimeLimit.truncated", False) for env in np.flatnonzero(ends)]
+            self._lengths += (self.steps // self.n_envs - self._starts[ends]).tolist()
+            self._starts[ends] = self.steps // self.n_envs
+
+    def latest_step_costs(self) -> dict[str, np.ndarray]:
+        """What each mode counts at the step recorded last."""
+        self._count()
+        return {key: counted[-1][0][-1] for key, counted in self._counted.items()}
+
+    def _count(self) -> None:
+        for key, new in self._new.items():
+            if new:
+                costs, ends, so_far = np.array(new), np.array(self._ends[-len(new) :]), self._totals[key]
+                if (missing := np.isnan(costs)).any():
+                    costs[missing] = 0.0
+                    self.omitted.add(key)
+                step_costs = MODES[self.modes[key]].step_costs(costs, ends, so_far)
+                totals = accumulate(np.add, step_costs, ends, so_far)
+                self._counted[key].append((step_costs, totals[ends]))
+                self._totals[key] = totals[-1] * ~ends[-1]
+                new.clear()
+
+    def take(self) -> Rollout:
+        """Hand over the steps recorded since the last call. Unfinished episodes carry on."""
+        self._count()
+        rewards, ends = np.array(self._rewards, float), np.array(self._ends)
+        timeouts, lengths = np.zeros_like(ends), np.array(self._lengths, int)
+        timeouts[ends] = self._timeouts
+        step_costs, episode_costs = {}, {}
+        for key, counted in self._counted.items():
+            step_costs[key], totals = map(np.concatenate, zip(*counted))
+            episode_costs[key] = MODES[self.modes[key]].episode_costs(totals, lengths)
+            counted.clear()
+        self._rewards, self._ends, self._timeouts, self._lengths = [], [], [], []
+        self.episodes += len(lengths)
+        return Rollout(step_costs, rewards, ends, timeouts, episode_costs, lengths)
 
     def drop_unfinished(self) -> None:
         """Forget the episodes under way, because the envs were reset."""
-        self._totals = [0.0] * len(self._totals)
-        self._lengths = [0] * len(self._lengths)
+        self._count()
+        self._starts[:] = self.steps // self.n_envs
+        for so_far in self._totals.values():
+            so_far[:] = 0
 
-    def near_misses(self) -> list[str]:
+    def similar_keys(self, key: str) -> list[str]:
         """Reported keys that may have been meant as this one."""
-        wanted = self.key.lower()
-        return [key for key in self._other_keys if wanted in str(key).lower()]
+        return [other for other in self._other_keys if key.lower() in str(other).lower()]
 
-    def missing_error(self) -> CostError:
+    def missing_error(self, key: str) -> CostError:
         """The error for a key that the env has never reported."""
         seen = ", ".join(map(repr, self._other_keys)) or "none"
-        if similar := self.near_misses():
+        if similar := self.similar_keys(key):
             remedy = f"If {similar[0]!r} is the cost, pass cost_limit={{{similar[0]!r}: <limit>}}"
         else:
             remedy = "Report it from step() (0.0 on a safe step), or add it with CostWrapper(env, cost_function)"
         return CostError(
-            f"info[{self.key!r}] never appeared in {self.steps} steps. Keys seen: {seen}. {remedy}. "
+            f"info[{key!r}] never appeared in {self.steps} steps. Keys seen: {seen}. {remedy}. "
             "To go without a limit, pass cost_limit={}."
         )

@@ -1,11 +1,16 @@
 """The rules that move a multiplier λ, which is in reward per unit of cost."""
 
+import inspect
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.parsing import as_callable, as_number
 from sb3_constraints.core.shaping import discounted_sums
 
 
@@ -17,19 +22,64 @@ class Evidence:
     limit: float
     length: float | None  # their mean length, if the cost adds up along an episode
     rewards: np.ndarray
-    charges: np.ndarray
+    step_costs: np.ndarray
     ends: np.ndarray
     gamma: float
 
 
+@runtime_checkable
+class MultiplierRule(Protocol):
+    """What moves one constraint's λ. Subclass it, set ``value`` and write :meth:`update`; the rest has defaults.
+
+    The constructor's arguments are the ``multiplier_kwargs``.
+    """
+
+    value: float  # λ, at least 0
+    saturated: bool = False  # whether λ can rise no further
+    check_share: float = 0.0  # deterministic episodes to play per training episode
+    corrects_advantages: bool = False  # whether on-policy learners add the linear critic and near misses
+
+    @abstractmethod
+    def update(self, evidence: Evidence) -> None:
+        """Move ``value`` once."""
+
+    def allow_for_deterministic(self, costs: list[float], limit: float) -> None:
+        """Take in the costs of the episodes that ``check_share`` asks for."""
+        return None
+
+    def state(self) -> dict[str, Any]:
+        """What to save: ``value``, and every other attribute but the constructor's arguments."""
+        options = inspect.signature(type(self)).parameters
+        return {name: part for name, part in vars(self).items() if name not in options} | {"value": self.value}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Carry on from :meth:`state`, or from just the ``value`` that another rule had reached."""
+        options = inspect.signature(type(self)).parameters
+        vars(self).update({name: part for name, part in state.items() if name == "value" or name not in options})
+
+    def advice(self, trouble: str) -> str:
+        """What to tell the user about lasting ``trouble``."""
+        return _ADVICE[trouble]
+
+
+_ADVICE = {
+    "saturated": "The multiplier is saturated: it stays at its cap and the cost stays too high, so the limit looks "
+    "out of reach. Raise cost_limit, check that the cost can be avoided, or raise the `maximum` in "
+    "multiplier_kwargs if you use one.",
+    "oscillating": "The multiplier is oscillating, and the cost with it. Lower the `learning_rate` in "
+    "multiplier_kwargs, or collect more episodes per update with a larger n_steps.",
+    "deterministic": "With deterministic actions, the last check was above the limit. Confirm with "
+    "evaluate_constrained_policy, then train for longer or deploy with deterministic=False.",
+    "unfinished": "Training ended above the limit. Train for longer, then check with evaluate_constrained_policy.",
+}
+
+
 @dataclass
-class Fixed:
+class Fixed(MultiplierRule):
     """λ stays at ``initial``."""
 
-    name: ClassVar[str] = "fixed"
     initial: float = 1.0
-    value: float = field(init=False)
-    saturated: bool = field(init=False, default=True)
+    saturated = True
 
     def __post_init__(self) -> None:
         self.value = self.initial
@@ -37,33 +87,31 @@ class Fixed:
     def update(self, evidence: Evidence) -> None:
         pass
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         pass
+
+    def advice(self, trouble: str) -> str:
+        return "The fixed multiplier is too small. Raise `initial` in multiplier_kwargs, or use multiplier='adaptive'."
 
 
 @dataclass
-class Ascent:
+class Ascent(MultiplierRule):
     """The plain rule: ``λ ← clip(λ + learning_rate * (cost − limit), 0, maximum)``."""
 
-    name: ClassVar[str] = "ascent"
     initial: float = 0.0
     learning_rate: float = 0.01
     maximum: float = 100.0
-    value: float = field(init=False)
 
     def __post_init__(self) -> None:
         self.value = min(self.initial, self.maximum)
 
-    @property
-    def saturated(self) -> bool:
-        return self.value >= self.maximum
-
     def update(self, evidence: Evidence) -> None:
         value = max(self.value + self.learning_rate * (evidence.cost - evidence.limit), 0.0)
         # Rounding in the running sum must not cost an extra update on the way to the cap.
-        self.value = self.maximum if value >= self.maximum * (1 - 1e-12) else value
+        self.saturated = value >= self.maximum * (1 - 1e-12)
+        self.value = self.maximum if self.saturated else value
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         self.value = min(state["value"], self.maximum)
 
 
@@ -79,7 +127,7 @@ _LEAST_GAIN, _MOST_GAIN, _BACK_OFF, _SPEED_UP = 0.3, 2.0, 0.75, 1.04
 
 
 @dataclass
-class Adaptive:
+class Adaptive(MultiplierRule):
     """Proportional-integral control of the cost, free of the units of both reward and cost.
 
     With ``error = (cost − target) / size`` and ``pressure = clip(max(error, 0) + learning_rate * Σ error)``::
@@ -91,13 +139,11 @@ class Adaptive:
     as the cost tends to jump up, because it is the last policy that must be feasible and not the average one.
     """
 
-    name: ClassVar[str] = "adaptive"
+    corrects_advantages = True
     initial: float = 0.0
     learning_rate: float = 0.1
     maximum: float = math.inf
     check_share: float = 0.1
-    value: float = field(init=False)
-    saturated: bool = field(init=False, default=False)
     updates: int = field(init=False, default=0)
     reward_variance: float = field(init=False, default=0.0)
     cost_variance: float = field(init=False, default=0.0)
@@ -155,7 +201,7 @@ class Adaptive:
         self.saturated = pressure >= most and kick >= 0
         # A good batch only scales λ down. Were it taken off the pressure, a run of luck would drop λ to 0.
         self.value = min(knee * math.expm1(pressure) * math.exp(min(kick, 0.0)), self.maximum)
-        if limit == 0 and evidence.charges.any():
+        if limit == 0 and evidence.step_costs.any():
             self.value = min(self.value, self._bearable(evidence))
 
     def allow_for_deterministic(self, costs: list[float], limit: float) -> None:
@@ -164,10 +210,8 @@ class Adaptive:
         excess = (surely - max(self.fresh_cost, limit - 0.1 * abs(limit))) / abs(limit)
         self.allowance = min(0.98 * self.allowance + min(max(excess, 0.0) / 2, 0.3), 0.9)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Carry on from a whole state. From any other, start afresh at its λ."""
-        names = {part.name for part in fields(self) if not part.init}
-        vars(self).update({name: state[name] for name in (names if names <= state.keys() else ["value"])})
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
         self.value = min(self.value, self.maximum)
 
     def _bearable(self, evidence: Evidence) -> float:
@@ -176,7 +220,7 @@ class Adaptive:
         Under a limit of 0, λ grows large on rare violations. If they turn frequent, it would swamp the critic, whose
         gradient then crowds out the policy's just when the policy must move.
         """
-        costs = discounted_sums(evidence.charges, evidence.ends, evidence.gamma)
+        costs = discounted_sums(evidence.step_costs, evidence.ends, evidence.gamma)
         return _MOST_PENALTY * math.sqrt((self.reward_variance or 1.0) / np.square(costs).mean())
 
     def _share_of_budget(self, evidence: Evidence) -> float:
@@ -199,7 +243,7 @@ class Adaptive:
 
     def _natural_unit(self, evidence: Evidence) -> float:
         rewards, costs = (
-            discounted_sums(values, evidence.ends, evidence.gamma) for values in (evidence.rewards, evidence.charges)
+            discounted_sums(values, evidence.ends, evidence.gamma) for values in (evidence.rewards, evidence.step_costs)
         )
         self.reward_variance += (float(rewards.var()) - self.reward_variance) / self.updates
         self.cost_variance += (float(costs.var()) - self.cost_variance) / self.updates
@@ -211,5 +255,21 @@ class Adaptive:
         return math.sqrt(self.reward_variance or 1.0) / (spread or 1.0)
 
 
-Rule = Adaptive | Ascent | Fixed
-RULES: dict[str, type[Rule]] = {"adaptive": Adaptive, "ascent": Ascent, "fixed": Fixed}
+RULES: dict[str, type[MultiplierRule]] = {"adaptive": Adaptive, "ascent": Ascent, "fixed": Fixed}
+
+
+def make_rule(multiplier: str | type[MultiplierRule], options: Mapping[str, Any]) -> MultiplierRule:
+    """A rule from its name, its class or that class's dotted path."""
+    if isinstance(multiplier, str) and "." not in multiplier:
+        check_choice("multiplier", multiplier, RULES)
+        build: Any = RULES[multiplier]
+        options = {name: as_number(value, f"multiplier_kwargs[{name!r}]") for name, value in options.items()}
+        if min(options.values(), default=0) < 0:
+            raise InputError(f"multiplier_kwargs must not be negative, but they are {options}.")
+    else:
+        build = as_callable(multiplier, "multiplier")
+    for name in options:
+        check_choice("multiplier option", name, inspect.signature(build).parameters)
+    if not (isinstance(rule := build(**options), MultiplierRule) and hasattr(rule, "value")):
+        raise InputError(f"The multiplier {multiplier!r} must subclass MultiplierRule, and set `value` at once.")
+    return rule

@@ -12,10 +12,10 @@ _REACH = 0.15  # standard deviations per observation entry, over which nearness 
 _SHARE = 0.25  # of a violation's cost, charged for being at the very same place
 
 
-def remember(violations: list[list[float]], observations: np.ndarray, charges: np.ndarray) -> list[list[float]]:
+def remember(violations: list[list[float]], observations: np.ndarray, step_costs: np.ndarray) -> list[list[float]]:
     """Add this rollout's violations, and forget the oldest."""
-    costly = charges > 0
-    rows = np.column_stack([charges[costly], observations[costly]])
+    costly = step_costs > 0
+    rows = np.column_stack([step_costs[costly], observations[costly]])
     return (violations + rows[:: len(rows) // _KEPT_PER_ROLLOUT + 1].tolist())[-_KEPT:]
 
 

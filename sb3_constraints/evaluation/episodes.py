@@ -38,8 +38,8 @@ def run_episodes(
     normalizer = unwrap_vec_normalize(venv)
     masked = "action_masks" in inspect.signature(model.predict).parameters and venv.has_attr("action_masks")
     predictor = model._predictor(venv.num_envs) if hasattr(model, "_predictor") else model
-    known = {key: (each.is_sparse, each.from_env) for key, each in getattr(model, "constraints", {}).items()}
-    ledgers = [CostLedger(key, mode, venv.num_envs, *known.get(key, ())) for key, mode in modes.items()]
+    ledger = CostLedger(modes, venv.num_envs)
+    ledger.reported = {key for key, each in getattr(model, "constraints", {}).items() if each.is_sparse}
     # A quota for each env, or short episodes would be over-represented.
     quotas = (n_episodes + np.arange(venv.num_envs)) // venv.num_envs
     returns, steps = np.zeros(venv.num_envs), np.zeros(venv.num_envs, dtype=int)
@@ -58,11 +58,10 @@ def run_episodes(
                 if cut_after is None:
                     raise CostError(f"An episode passed {MAX_EPISODE_STEPS} steps. Wrap the env in a TimeLimit.")
                 dones, quotas = np.ones_like(dones), quotas.clip(max=1)
-            for ledger in ledgers:
-                ledger.record(infos, dones.tolist())
+            ledger.record(infos, rewards, dones)
             if not dones.any():
                 continue
-            finished = {ledger.key: ledger.take_batch().episodes for ledger in ledgers}
+            finished = ledger.take().episode_costs
             for position, index in enumerate(np.flatnonzero(dones)):
                 if quotas[index]:
                     quotas[index] -= 1
@@ -70,11 +69,11 @@ def run_episodes(
                     episodes.rewards.append(float(infos[index].get("episode", {}).get("r", returns[index])))
                     episodes.lengths.append(int(steps[index]))
                     for key, costs in finished.items():
-                        episodes.costs[key].append(costs[position])
+                        episodes.costs[key].append(float(costs[position]))
                 returns[index] = steps[index] = 0
-    for ledger in ledgers:
-        if not ledger.reported and cut_after is None:
-            raise ledger.missing_error()
+    for key in modes:
+        if key not in ledger.reported and cut_after is None:
+            raise ledger.missing_error(key)
     return episodes
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.limits import CostLimit, CostMode, Limit, parse_limits
+from sb3_constraints.core.limits import CostLimit, CostModes, Limit, parse_limits
+from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.statistics import mean_upper_bound
 from sb3_constraints.evaluation.episodes import run_episodes
 
@@ -64,7 +65,7 @@ def evaluate_constrained_policy(
     deterministic: bool = True,
     *,
     cost_limit: CostLimit = None,
-    cost_mode: CostMode | None = None,
+    cost_mode: CostModes | None = None,
     confidence: float = 0.95,
 ) -> Evaluation:
     """Run whole episodes and judge their costs. Neither the shield's model nor VecNormalize learns from them.
@@ -84,7 +85,7 @@ def evaluate_constrained_policy(
         cost_limit = getattr(model, "cost_limit", None)
     limits = parse_limits(cost_limit, cost_mode or "sum")
     if cost_mode is None:
-        limits |= {key: Limit(limits[key].value, trained[key].mode) for key in limits.keys() & trained.keys()}
+        limits |= {key: Limit(limits[key].upper, trained[key].mode) for key in limits.keys() & trained.keys()}
     venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
     normalizer, trained_normalizer = unwrap_vec_normalize(venv), getattr(model, "_vec_normalize_env", None)
     if normalizer is None and trained_normalizer is not None and trained_normalizer.norm_obs:
@@ -96,6 +97,6 @@ def evaluate_constrained_policy(
     bounds = {}
     for key, limit in limits.items():
         same_measure = key in trained and trained[key].mode == limit.mode
-        worst = 1.0 if limit.mode == "probability" else trained[key].worst_episode if same_measure else 0.0
+        worst = 1.0 if MODES[limit.mode].is_probability else trained[key].worst_episode if same_measure else 0.0
         bounds[key] = mean_upper_bound(costs[key], worst, confidence)
-    return Evaluation(rewards, lengths, costs, {key: limit.value for key, limit in limits.items()}, bounds)
+    return Evaluation(rewards, lengths, costs, {key: limit.upper for key, limit in limits.items()}, bounds)

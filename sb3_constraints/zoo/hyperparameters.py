@@ -13,9 +13,8 @@ import gymnasium as gym
 import yaml
 from gymnasium.envs.registration import load_env_creator
 
-from sb3_constraints.core.constraint import make_constraints
+from sb3_constraints.core.constraint_set import ConstraintSet
 from sb3_constraints.core.errors import InputError, check_choice
-from sb3_constraints.core.limits import parse_limits
 
 WRAPPER_KEYS = ("env_wrapper", "vec_env_wrapper")
 _COUNTS = ("n_timesteps", "n_envs", "frame_stack")
@@ -45,7 +44,7 @@ def clean_env_kwargs(env_id: str, kwargs: Any) -> dict[str, Any]:
 def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: str) -> dict[str, Any]:
     """A checked copy in which text such as ``1e-3``, ``"256"`` and ``"false"`` has become what it spells."""
     parameters = {name: p for parent in algorithm.__mro__[::-1] for name, p in _parameters(parent.__init__).items()}
-    arguments = [name for name in algorithm.argument_names() if name not in _FLAGS]
+    arguments = [name for name in _parameters(algorithm) if name not in _FLAGS]
     noise_keys = ["noise_type", "noise_std"] if "action_noise" in arguments else []
     cleaned: dict[str, Any] = {}
     for key, value in written.items():
@@ -69,8 +68,12 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
         _clean_component("policy", policy)
     elif not isinstance(policy, type):
         check_choice("policy", policy, algorithm.policy_aliases)
-    limits = parse_limits(cleaned.get("cost_limit"), cleaned.get("cost_mode", "sum"))
-    make_constraints(limits, cleaned.get("multiplier", "adaptive"), cleaned.get("multiplier_kwargs") or {})
+    ConstraintSet.check_settings(
+        cleaned.get("cost_limit"),
+        cleaned.get("cost_mode", "sum"),
+        cleaned.get("multiplier", "adaptive"),
+        cleaned.get("multiplier_kwargs"),
+    )
     return cleaned
 
 

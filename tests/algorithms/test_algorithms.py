@@ -197,7 +197,7 @@ def test_grpo_groups_share_a_start_and_are_scored_with_the_multiplier(n_envs):
 
 def test_grpo_counts_only_its_groups_episodes():
     model = build("grpo", wanderers("grpo", 3), group_size=4, n_groups=2, cost_limit=1).learn(1)
-    assert model._lagrangian_callback.ledgers["cost"].finished_episodes == len(model.ep_info_buffer) == 8
+    assert model.constraints.ledger.episodes == len(model.ep_info_buffer) == 8
     assert len(model.rollout_buffer.advantages) == sum(episode["l"] for episode in model.ep_info_buffer)
 
 

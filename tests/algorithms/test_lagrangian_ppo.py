@@ -131,7 +131,7 @@ def test_the_mean_mode_serves_an_env_that_never_ends():
 
 
 def test_a_sum_over_an_episode_that_never_ends_is_an_error(monkeypatch):
-    monkeypatch.setattr("sb3_constraints.callbacks.lagrangian._LONGEST_FIRST_EPISODE", 100)
+    monkeypatch.setattr("sb3_constraints.core.constraint_set._LONGEST_FIRST_EPISODE", 100)
     with pytest.raises(CostError, match="cost_mode='mean'"):
         LagrangianPPO("MlpPolicy", Scripted(length=None), cost_limit=1, **SMALL).learn(200)
 

@@ -5,19 +5,27 @@ import pytest
 import torch
 from scipy import stats
 
-from sb3_constraints.core.constraint import make_constraints
-from sb3_constraints.core.costs import CostBatch, CostLedger, as_cost
+from sb3_constraints.core.constraint_set import ConstraintSet
+from sb3_constraints.core.costs import CostLedger, as_cost
 from sb3_constraints.core.diagnosis import Update, diagnose
 from sb3_constraints.core.errors import CostError
 from sb3_constraints.core.groups import group_advantages
-from sb3_constraints.core.limits import parse_limits
 from sb3_constraints.core.shaping import discounted_sums
 from sb3_constraints.core.statistics import mean_upper_bound, paired_permutation_test
 from sb3_constraints.networks.mlp import Adam, Mlp, flat_views, layer_shapes
 
 
 def constraint(limit, rule="adaptive", **options):
-    return make_constraints(parse_limits(limit, "sum"), rule, options)["cost"]
+    constraints = ConstraintSet()
+    constraints.configure(limit, "sum", rule, options)
+    return constraints["cost"]
+
+
+def update(constraint, costs, rewards, ends):
+    ledger = CostLedger({"cost": "sum"}, 1)
+    for cost, reward, end in zip(costs, rewards, ends):
+        ledger.record([{"cost": cost}], reward, end)
+    constraint.update(ledger.take(), 0.99)
 
 
 def feed(constraint, cost, seed=0, reward_scale=1.0):
@@ -25,8 +33,7 @@ def feed(constraint, cost, seed=0, reward_scale=1.0):
     random = np.random.default_rng(seed)
     charges = random.dirichlet(np.ones(20)) * 2 * cost
     ends = (np.arange(20) % 10 == 9)[:, None]
-    batch = CostBatch(charges.tolist(), charges.reshape(2, 10).sum(1).tolist(), [10, 10])
-    constraint.update(batch, reward_scale * random.normal(size=(20, 1)), ends, 0.99)
+    update(constraint, charges, reward_scale * random.normal(size=(20, 1)), ends)
     return constraint.rule.value
 
 
@@ -43,11 +50,12 @@ def test_discounted_sums_equal_the_backward_recursion(seed):
 
 @pytest.mark.parametrize(("mode", "expected"), [("sum", 6), ("mean", 1.5), ("terminal", 1), ("probability", 1)])
 def test_each_mode_measures_an_episode_that_spans_batches(mode, expected):
-    ledger = CostLedger("cost", mode, n_envs=2)
+    ledger, episodes = CostLedger({"cost": mode}, n_envs=2), []
     for info, done in [({}, False), ({"cost": 2}, False), ({"cost": 3}, False), ({"cost": 1}, True)]:
-        assert ledger.take_batch().episodes == []
-        ledger.record([{"cost": 0}, info], [done, done])
-    assert ledger.take_batch().episodes == [0, expected]
+        assert episodes == []
+        ledger.record([{"cost": 0}, info], np.zeros(2), np.array([done, done]))
+        episodes = ledger.take().episode_costs["cost"].tolist()
+    assert episodes == [0, expected]
 
 
 @pytest.mark.parametrize(
@@ -105,8 +113,7 @@ def test_adaptive_does_not_let_shorter_episodes_spend_the_whole_budget():
         adaptive = constraint(10)
         for steps in [100] * 10 + [length] * 10:
             ends = (np.arange(100) % steps == steps - 1)[:, None]
-            batch = CostBatch((7.0 * ends).ravel().tolist(), [7.0] * (100 // steps), [steps] * (100 // steps))
-            adaptive.update(batch, np.ones((100, 1)), ends, 0.99)
+            update(adaptive, (7.0 * ends).ravel(), np.ones((100, 1)), ends)
         return adaptive.rule.value
 
     assert multiplier_after(100) == 0 < multiplier_after(25)
@@ -117,7 +124,7 @@ def test_a_rare_cost_does_not_inflate_the_natural_unit():
         adaptive, ends = constraint(0), (np.arange(10_000) % 10 == 9)[:, None]
         costs = np.arange(1000) < costly_episodes
         charges = np.repeat(costs, 10) * ends.ravel()
-        adaptive.update(CostBatch(charges.tolist(), costs.tolist(), [10] * 1000), np.ones(ends.shape), ends, 0.99)
+        update(adaptive, charges, np.ones(ends.shape), ends)
         return adaptive.rule.value
 
     assert first_multiplier(1) == pytest.approx(first_multiplier(100), rel=0.15)
@@ -129,7 +136,7 @@ def test_under_a_limit_of_zero_frequent_violations_do_not_swamp_the_rewards():
 
     def multiplier_after(violations):
         costs = (np.arange(1000) < violations).astype(float).tolist()
-        adaptive.update(CostBatch(costs, costs, [1] * 1000), rewards, ends, 0.99)
+        update(adaptive, costs, rewards, ends)
         return adaptive.rule.value
 
     assert [multiplier_after(1) for _ in range(50)][-1] > 100
@@ -144,12 +151,12 @@ def test_a_few_good_batches_do_not_drop_the_multiplier_to_zero():
 
 def test_the_multiplier_holds_when_no_episode_ends():
     ascent = constraint(0, "ascent", initial=1)
-    ascent.update(CostBatch([1.0] * 4), np.ones((4, 1)), np.zeros((4, 1), bool), 0.99)
+    update(ascent, [1.0] * 4, np.ones((4, 1)), np.zeros((4, 1), bool))
     assert (ascent.rule.value, ascent.total_cost) == (1, 4)
 
 
 @pytest.mark.parametrize(
-    ("expected", "update"),
+    ("expected", "regime"),
     [
         ("slack", lambda step, noise: Update(0, 5 + noise, 1, False)),
         ("balanced", lambda step, noise: Update(2 + 0.1 * noise, 10 + noise, 1, False)),
@@ -158,9 +165,9 @@ def test_the_multiplier_holds_when_no_episode_ends():
         ("oscillating", lambda step, noise: Update(1 + math.sin(step / 2), 10 + 8 * math.cos(step / 2), 1, False)),
     ],
 )
-def test_diagnosis_names_each_regime(expected, update):
+def test_diagnosis_names_each_regime(expected, regime):
     noises = np.random.default_rng(0).normal(size=40)
-    assert diagnose([update(step, noise) for step, noise in enumerate(noises)], 10) == expected
+    assert diagnose([regime(step, noise) for step, noise in enumerate(noises)], 10) == expected
 
 
 @pytest.mark.parametrize("violations", [0, 1, 7, 49])

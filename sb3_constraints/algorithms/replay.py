@@ -1,0 +1,119 @@
+"""Replay buffers that keep each transition's costs, and shape every sample with the present multipliers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_constraints.core.constraint_set import ConstraintSet
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.files import check_format
+from sb3_constraints.wrappers.normalization import reward_scale
+
+FORMAT_VERSION = 1
+
+
+class CostReplayBuffer(ReplayBuffer):
+    """SB3's buffer, plus ``constraint_costs``: the unshaped costs, beside its rewards. See :func:`with_costs`."""
+
+    constraints: ConstraintSet
+    constraint_costs: dict[str, Any]
+    n_steps, gamma = 1, 1.0
+
+    def stored_costs(self) -> dict[str, np.ndarray]:
+        """The cost arrays by key, which are made here if the buffer is still empty."""
+        stored, modes = self.constraint_costs, self.constraints.modes
+        if modes != stored["modes"]:
+            if self.size():
+                raise InputError(
+                    f"The replay buffer holds the costs {stored['modes']}, but the limits need {modes}. "
+                    "Use a buffer saved with the same keys and modes, or empty it with model.replay_buffer.reset()."
+                )
+            stored.update(modes=modes, costs={key: np.zeros_like(self.rewards) for key in modes})
+        return stored["costs"]
+
+    def add_costs(self, step_costs: Mapping[str, np.ndarray]) -> None:
+        """Store the costs of the transitions that ``add`` is about to."""
+        for key, costs in self.stored_costs().items():
+            costs[self.pos] = step_costs[key]
+
+    def cut_episodes(self) -> None:
+        """The envs were reset, so an n-step return must not run on from the latest transitions."""
+        self.timeouts[self.pos - 1, self.dones[self.pos - 1] == 0] = 1
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        samples = [_each(self.to_torch, part) for part in self.arrays_at(batch_inds, env) if part is not None]
+        return (DictReplayBufferSamples if isinstance(self.observations, dict) else ReplayBufferSamples)(*samples)
+
+    def arrays_at(self, rows: np.ndarray, env: VecNormalize | None) -> tuple[Any, ...]:
+        """The fields of SB3's samples as arrays, from a random env of each row. SB3 keeps those draws to itself."""
+        envs = np.random.randint(0, self.n_envs, size=len(rows))
+        steps = (rows[:, None] + np.arange(self.n_steps)) % self.buffer_size, envs[:, None]
+        # The penalty comes after VecNormalize's clipping, which would otherwise cap it.
+        penalty = self.constraints.penalty({key: costs[steps] for key, costs in self.stored_costs().items()})
+        rewards = (self._normalize_reward(self.rewards[steps], env) - penalty / reward_scale(env)).astype(np.float32)
+        last, discounts = rows, None
+        if self.n_steps > 1:
+            stops = (self.dones[steps] + self.timeouts[steps] > 0) | (steps[0] == (self.pos - 1) % self.buffer_size)
+            stops[:, -1] = True
+            ahead, powers = stops.argmax(axis=1)[:, None], np.arange(self.n_steps, dtype=np.float32)
+            rewards = (rewards * self.gamma**powers * (powers <= ahead)).sum(axis=1, keepdims=True)
+            last, discounts = (rows + ahead[:, 0]) % self.buffer_size, self.gamma ** (powers[ahead] + 1)
+        following = (self.observations, (last + 1) % self.buffer_size)
+        stored, at = following if self.optimize_memory_usage else (self.next_observations, last)
+        return (
+            self._normalize_obs(_each(lambda part: part[rows, envs], self.observations), env),
+            self.actions[rows, envs],
+            self._normalize_obs(_each(lambda part: part[at, envs], stored), env),
+            (self.dones[last, envs] * (1 - self.timeouts[last, envs]))[:, None],
+            rewards,
+            discounts,
+        )
+
+    def as_sb3s(self) -> ReplayBuffer:
+        """The same arrays under SB3's own class, which is how they are saved."""
+        plain = object.__new__(next(parent for parent, ours in CLASSES.items() if ours is type(self)))
+        vars(plain).update({name: part for name, part in vars(self).items() if name != "constraints"})
+        return plain
+
+
+class CostDictReplayBuffer(CostReplayBuffer, DictReplayBuffer):  # type: ignore[misc]
+    """The same for Dict observations."""
+
+
+class CostNStepReplayBuffer(CostReplayBuffer, NStepReplayBuffer):
+    """The same for n-step returns."""
+
+
+CLASSES: dict[type[ReplayBuffer], type[CostReplayBuffer]] = {
+    ReplayBuffer: CostReplayBuffer,
+    DictReplayBuffer: CostDictReplayBuffer,
+    NStepReplayBuffer: CostNStepReplayBuffer,
+}
+
+
+def check_shapeable(buffer_class: type) -> None:
+    """Raise for a buffer whose samples the costs cannot be matched to."""
+    if buffer_class not in (*CLASSES, *CLASSES.values()):
+        raise InputError(
+            f"{buffer_class.__name__} builds its samples in its own way, so they cannot be shaped with costs. "
+            "Leave replay_buffer_class out; for n-step returns, pass n_steps."
+        )
+
+
+def with_costs(buffer: Any, constraints: ConstraintSet) -> CostReplayBuffer:
+    """A buffer on the same arrays that serves these constraints."""
+    check_shapeable(type(buffer))
+    shaped = object.__new__(CLASSES.get(type(buffer), type(buffer)))
+    shaped.constraint_costs = {"format": FORMAT_VERSION, "modes": {}, "costs": {}}
+    vars(shaped).update(vars(buffer), constraints=constraints)
+    check_format(shaped.constraint_costs["format"], FORMAT_VERSION, "This replay buffer")
+    shaped.stored_costs()
+    return shaped
+
+
+def _each(function: Any, parts: Any) -> Any:
+    return {key: function(part) for key, part in parts.items()} if isinstance(parts, dict) else function(parts)

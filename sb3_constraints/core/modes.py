@@ -1,0 +1,65 @@
+"""What a limit bounds. Each mode is one class here, and one entry in ``MODES``."""
+
+import numpy as np
+
+from sb3_constraints.core.shaping import accumulate
+
+
+class CostMode:
+    """``"sum"``: the sum over an episode's steps. The other modes override what differs."""
+
+    grows_with_length = True  # so that ending an episode early is a way to meet the limit
+    needs_episode_ends = True
+    is_probability = False  # an episode costs 0 or 1
+
+    def step_costs(self, costs: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+        """The part of the episode's cost that each step adds. λ is charged for it at that step.
+
+        :param costs: ``(steps, envs)``, as the env reported them
+        :param ends: ``(steps, envs)``, true on an episode's last step
+        :param so_far: ``(envs,)``, what earlier calls have counted for the episodes under way
+        """
+        return costs
+
+    def episode_costs(self, totals: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Each episode's cost, from the sum of its step costs."""
+        return totals
+
+    def penalised(self, step_costs: np.ndarray, limit: float) -> np.ndarray:
+        """What λ multiplies."""
+        return step_costs
+
+
+class Mean(CostMode):
+    """The mean over an episode's steps."""
+
+    grows_with_length = needs_episode_ends = False
+
+    def episode_costs(self, totals: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return totals / lengths
+
+    def penalised(self, step_costs: np.ndarray, limit: float) -> np.ndarray:
+        # A mean is within its limit when the steps' excesses sum to zero, however long the episode.
+        return step_costs - limit
+
+
+class Terminal(CostMode):
+    """The cost of an episode's last step."""
+
+    grows_with_length = False
+
+    def step_costs(self, costs: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+        return costs * ends
+
+
+class Probability(CostMode):
+    """1 if any step has a positive cost, counted at the first such step."""
+
+    grows_with_length, is_probability = False, True
+
+    def step_costs(self, costs: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+        costly = (costs > 0).astype(float)
+        return costly * (accumulate(np.add, costly, ends, so_far) == 1)
+
+
+MODES = {"sum": CostMode(), "mean": Mean(), "terminal": Terminal(), "probability": Probability()}

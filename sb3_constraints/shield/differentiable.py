@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import torch as th
-from torch.nn.functional import softplus
+from torch.nn.functional import linear, softplus
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.shield.dynamics import LearnedDynamics
 from sb3_constraints.shield.engine import Shield
+from sb3_constraints.shield.model.dynamics import LearnedDynamics
 from sb3_constraints.shield.safe_set.constraints import BoundsConstraint
 
 TensorFunction = Callable[[th.Tensor], th.Tensor]
@@ -54,6 +54,10 @@ def project_action(
     return current if differentiate else current.detach()
 
 
+def _dense(inputs: th.Tensor, weight: th.Tensor) -> th.Tensor:
+    return linear(inputs, weight[:, :-1], weight[:, -1])
+
+
 def project_with_shield(
     shield: Shield,
     obs: th.Tensor,
@@ -92,14 +96,15 @@ def project_with_shield(
             return th.cat([(states[:, entries] - limits) * signs for entries, limits, signs in rows], dim=1)
 
     (centre, inverse_spread), line, first, second, last = map(tensor, dynamics.weights)
-    middle, half_range = tensor(actions.centre), tensor(actions.half_range)
-    obs, ones = obs.to(action.dtype), action.new_ones(len(action), 1)
+    middle, half_range, obs = tensor(actions.centre), tensor(actions.half_range), obs.to(action.dtype)
     normalized = (obs - centre) * inverse_spread
 
     def excess(candidate: th.Tensor) -> th.Tensor:
-        inputs = th.cat([normalized, (candidate - middle) / half_range, ones], dim=1)
-        hidden = th.tanh(th.tanh(inputs @ first) @ second[:-1] + second[-1])
-        return h(obs + inputs @ line.T + hidden @ last[:, :-1].T + last[:, -1]) + margin
+        # torch must differentiate this twice, so it cannot call the compiled model.
+        hidden = inputs = th.cat([normalized, (candidate - middle) / half_range], dim=1)
+        for weight in (first.T, second.T):
+            hidden = _dense(hidden, weight).tanh()
+        return h(obs + _dense(inputs, line) + _dense(hidden, last)) + margin
 
     low, high = (middle + half_range * tensor(bound) for bound in (actions.low, actions.high))
     return project_action(action, excess, low, high, **settings)  # type: ignore[arg-type]

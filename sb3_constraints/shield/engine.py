@@ -12,20 +12,16 @@ from gymnasium import spaces
 
 from sb3_constraints.core.errors import ConstraintWarning, InputError
 from sb3_constraints.core.files import atomic_write
-from sb3_constraints.shield import settings, storage
-from sb3_constraints.shield.boundary import LearnedBoundary
-from sb3_constraints.shield.dynamics import GivenDynamics, LearnedDynamics
+from sb3_constraints.shield import settings, storage, tuning
 from sb3_constraints.shield.learner import Learner
-from sb3_constraints.shield.lookahead import choose_lookahead
-from sb3_constraints.shield.memory import CAPACITY
+from sb3_constraints.shield.model.dynamics import GivenDynamics, LearnedDynamics
+from sb3_constraints.shield.model.residual import Residuals
 from sb3_constraints.shield.options import ShieldOptions
-from sb3_constraints.shield.planner import UNKNOWN, Decision, Planner
-from sb3_constraints.shield.residual import Residuals
+from sb3_constraints.shield.planning.lookahead import choose_lookahead
+from sb3_constraints.shield.planning.planner import UNKNOWN, Decision, Planner
+from sb3_constraints.shield.safe_set.boundary import LearnedBoundary
 from sb3_constraints.shield.safe_set.constraints import GivenConstraint
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
-
-_FIT_STEPS = 4000
-_PATIENCE = 1000  # steps
 
 
 class FilterResult(NamedTuple):
@@ -223,8 +219,8 @@ class Shield:
         if self.training and self.learner.dynamics.summary and boundary and not boundary.unsafe.count:
             return  # nothing has gone wrong yet
         before = self._unprotected_steps
-        self._unprotected_steps += 1 if self.training else _PATIENCE
-        if before < _PATIENCE <= self._unprotected_steps and (problem := self.problem):
+        self._unprotected_steps += 1 if self.training else tuning.PATIENCE
+        if before < tuning.PATIENCE <= self._unprotected_steps and (problem := self.problem):
             warnings.warn(problem, ConstraintWarning, 2)
 
     def _require_labels(self, unsafe: Any) -> None:
@@ -267,7 +263,7 @@ class Shield:
         if len(rows):
             labels = self._violations(following, None if unsafe is None else np.asarray(unsafe)[rows])
             self.learner.add(states, controls, following, labels)
-            self.learner.fit(_FIT_STEPS, CAPACITY)
+            self.learner.fit(tuning.LOG_STEPS, tuning.CAPACITY)
             self._use_fit(afresh=True)
         if self.learner.dynamics.summary is None:
             raise InputError(
@@ -357,7 +353,7 @@ class Shield:
             raise storage.damaged(error) from error
         pooled = bool(others) and learner.memory.count > 0
         if pooled:
-            learner.fit(_FIT_STEPS // 4, CAPACITY)
+            learner.fit(tuning.LOG_STEPS // 4, tuning.CAPACITY)
         self.learner, self.residuals, self.planner = learner, residuals, None
         self._use_fit(afresh=pooled)
 

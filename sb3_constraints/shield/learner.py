@@ -4,15 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sb3_constraints.shield.boundary import LearnedBoundary
-from sb3_constraints.shield.dynamics import Dynamics
-from sb3_constraints.shield.memory import Memory
-
-_GROWTH = 0.2  # refit when the data has grown by this share,
-_LONGEST_WAIT = 2000  # or by this many transitions
-_LONGEST_WAIT_UNFITTED = 100
-_SAMPLE_SIZE = 4096
-_MOST_STEPS = 800
+from sb3_constraints.shield import tuning
+from sb3_constraints.shield.model.dynamics import Dynamics
+from sb3_constraints.shield.model.memory import Memory
+from sb3_constraints.shield.safe_set.boundary import LearnedBoundary
 
 
 class Learner:
@@ -40,16 +35,16 @@ class Learner:
         """Refit often while data is scarce, and then at a steady rate. Returns whether anything was refitted."""
         count = self.memory.count
         new = count - self._dynamics_fitted_at
-        longest_wait = _LONGEST_WAIT if self.dynamics.summary else _LONGEST_WAIT_UNFITTED
-        if new >= min(_GROWTH * self._dynamics_fitted_at, longest_wait):
-            self.fit(min(20 + 2 * new, _MOST_STEPS))
+        longest_wait = tuning.LONGEST_WAIT if self.dynamics.summary else tuning.LONGEST_WAIT_UNFITTED
+        if new >= min(tuning.REFIT_GROWTH * self._dynamics_fitted_at, longest_wait):
+            self.fit(min(20 + 2 * new, tuning.ONLINE_STEPS))
             return True
-        if self._boundary_missed and count - self._boundary_fitted_at >= min(count / 50, _LONGEST_WAIT / 4):
+        if self._boundary_missed and count - self._boundary_fitted_at >= min(count / 50, tuning.LONGEST_WAIT / 4):
             self._fit_boundary(100, np.random.default_rng(count))
             return True
         return False
 
-    def fit(self, gradient_steps: int, sample_size: int = _SAMPLE_SIZE) -> None:
+    def fit(self, gradient_steps: int, sample_size: int = tuning.SAMPLE_SIZE) -> None:
         """Refit now."""
         rng = np.random.default_rng(self.memory.count)
         self._dynamics_fitted_at = self.memory.count

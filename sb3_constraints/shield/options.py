@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.parsing import as_callable, as_number
 
 MAX_HORIZON = 200
 
@@ -45,7 +46,7 @@ class ShieldOptions:
 
     def __post_init__(self) -> None:
         if self.horizon is not None:
-            steps = to_number("horizon", self.horizon)
+            steps = as_number(self.horizon, "horizon")
             if not (steps.is_integer() and 1 <= steps <= MAX_HORIZON):
                 raise InputError(f"horizon must be a whole number from 1 to {MAX_HORIZON}, not {self.horizon!r}.")
             self.horizon = int(steps)
@@ -59,44 +60,18 @@ class ShieldOptions:
         self.residual_floor = _non_negative("residual_floor", self.residual_floor)
         self.max_ratio = _non_negative("max_ratio", self.max_ratio)
         if self.model is not None:
-            self.model = to_function("model", self.model)
+            self.model = as_callable(self.model, "model")
         if isinstance(self.fallback, str) and self.fallback[:1].isidentifier():
-            self.fallback = to_function("fallback", self.fallback)
+            self.fallback = as_callable(self.fallback, "fallback")
         elif self.fallback is not None and not callable(self.fallback):
-            self.fallback = [to_number("fallback", value) for value in np.ravel(self.fallback).tolist()]
-
-
-def to_number(what: str, value: Any) -> float:
-    """``value`` as a float. YAML delivers ``1e-3`` as a string."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if math.isnan(number):
-        raise InputError(f"{what} must be a number, not {value!r}.")
-    return number
+            self.fallback = [as_number(value, "fallback", finite=False) for value in np.ravel(self.fallback).tolist()]
 
 
 def _non_negative(what: str, value: Any) -> float:
-    number = to_number(what, value)
+    number = as_number(value, what, finite=False)
     if not 0 <= number < math.inf:
         raise InputError(f"{what} must be finite and at least 0, not {value!r}.")
     return number
-
-
-def to_function(what: str, value: Any) -> Callable[..., Any]:
-    """``value`` itself, or the function that it names as ``"package.module.function"``."""
-    function = value
-    if isinstance(value, str):
-        try:
-            function = resolve_name(value)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise InputError(
-                f"Cannot import the {what} {value!r}: {error}. Write it as 'package.module.function'."
-            ) from error
-    if not callable(function):
-        raise InputError(f"The {what} must be a function or its dotted path, not {value!r}.")
-    return function
 
 
 def import_path(function: Callable[..., Any]) -> str | None:

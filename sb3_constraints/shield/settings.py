@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_constraints.shield.options import ShieldOptions, import_path, to_function
+from sb3_constraints.core.parsing import as_callable
+from sb3_constraints.shield.options import ShieldOptions, import_path
 from sb3_constraints.shield.safe_set.constraints import Bounds, BoundsConstraint, GivenConstraint, SavedBounds
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec, build_space, describe_space
 from sb3_constraints.shield.storage import ShieldStateError, Snapshot
@@ -52,7 +53,7 @@ def rebuild_arguments(settings: Mapping[str, Any], constraint: Any, options: Map
                 f"training script. {remedy}"
             )
         try:
-            function = to_function(name, value["function"])
+            function = as_callable(value["function"], name)
         except ValueError as error:
             raise ShieldStateError(f"This shield's {name} {value['function']} cannot be imported. {remedy}") from error
         if not inspect.isfunction(function):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_constraints.core.errors import UserError
+from sb3_constraints.core.errors import InputError, UserError
+from sb3_constraints.core.files import check_format
 
 FORMAT = "sb3-constraints shield"
 VERSION = 1
@@ -50,11 +51,7 @@ def unpack(state: bytes) -> list[Snapshot]:
             header = json.loads(archive["header"].tobytes())
             if header["format"] != FORMAT or archive.zip.testzip():
                 raise ValueError("wrong format or checksum")
-            if header["version"] != VERSION:
-                raise ShieldStateError(
-                    f"This shield was saved in format version {header['version']}, and this release reads version "
-                    f"{VERSION}. Use the release of sb3-constraints that saved it, or a later one."
-                )
+            check_format(header["version"], VERSION, "This shield")
             trees: dict[str, Any] = {}
             for path in archive.files:
                 *branches, leaf = path.split("/")
@@ -63,8 +60,8 @@ def unpack(state: bytes) -> list[Snapshot]:
                     node = node.setdefault(branch, {})
                 node[leaf] = archive[path]
         return [Snapshot(settings, trees[str(index)]) for index, settings in enumerate(header["shields"])]
-    except ShieldStateError:
-        raise
+    except InputError as error:
+        raise ShieldStateError(str(error)) from None
     except Exception as error:  # zipfile and NumPy report damage under a dozen types
         raise damaged(error) from error
 

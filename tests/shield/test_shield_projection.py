@@ -8,7 +8,7 @@ from shield_toys import FORCES, PLAIN, STATES, WALL, cart_log, cart_step, taught
 
 from sb3_constraints import Shield
 from sb3_constraints.shield.differentiable import project_action, project_with_shield
-from sb3_constraints.shield.residual import residual_ratio
+from sb3_constraints.shield.model.residual import residual_ratio
 
 PLANE = spaces.Box(-np.inf, np.inf, (2,), np.float64)
 UNEVEN = spaces.Box(np.array([-1.0, -0.5]), np.array([2.0, 0.5]), dtype=np.float64)

@@ -21,7 +21,7 @@ from shield_toys import (
 from sb3_constraints import Bounds, CostWrapper, ResidualShieldWrapper, Shield
 from sb3_constraints.core.errors import ConstraintWarning
 from sb3_constraints.envs.navigation import obstacle_depth
-from sb3_constraints.shield.memory import CAPACITY, Memory
+from sb3_constraints.shield.model.memory import CAPACITY, Memory
 
 
 @pytest.mark.parametrize("discrete", [False, True])

@@ -183,7 +183,7 @@ def test_the_file_holds_no_pickle_and_a_later_version_is_refused():
     arrays = dict(np.load(io.BytesIO(taught(past_the_wall).get_state()), allow_pickle=False))
     header = {**json.loads(arrays["header"].tobytes()), "version": 99}
     np.savez(buffer := io.BytesIO(), **{**arrays, "header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
-    with pytest.raises(ShieldStateError, match="version 99"):
+    with pytest.raises(ShieldStateError, match="newer"):
         Shield.from_state(buffer.getvalue())
 
 

@@ -9,10 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from sb3_constraints.core.errors import InputError, check_choice
-from sb3_constraints.shield.options import to_function, to_number
+from sb3_constraints.core.parsing import as_callable, as_number
+from sb3_constraints.shield.differences import difference_steps, forward_differences
 from sb3_constraints.shield.spaces import ObservationCodec
-
-DIFFERENCE_STEP = 1e-3  # of an entry's spread: large enough for a function that computes in float32
 
 
 class Bounds:
@@ -104,7 +103,7 @@ def _parse_pair(key: Any, pair: Any) -> tuple[float, float]:
     if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
         raise InputError(f"Bounds for {key!r} must be a pair (low, high), written [low, high] in YAML, not {pair!r}.")
     low, high = (
-        open_side if side in (None, "None") else to_number(f"The bound on {key!r}", side)
+        open_side if side in (None, "None") else as_number(side, f"The bound on {key!r}", finite=False)
         for side, open_side in zip(pair, (-math.inf, math.inf))
     )
     if low >= high or (math.isinf(low) and math.isinf(high)):
@@ -112,7 +111,7 @@ def _parse_pair(key: Any, pair: Any) -> tuple[float, float]:
     return low, high
 
 
-class Constraint(Protocol):
+class SafeSet(Protocol):
     """What the planner needs of a safe set. ``states`` has shape ``(count, n)``."""
 
     def values(self, states: np.ndarray) -> np.ndarray:
@@ -120,24 +119,6 @@ class Constraint(Protocol):
 
     def linearize(self, states: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """h and its gradient, ``(count, p, n)`` or ``(1, p, n)`` if constant. ``spread`` scales any differences."""
-
-
-def forward_differences(
-    function: Callable[[np.ndarray], np.ndarray], points: np.ndarray, steps: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Values ``(count, p)`` and gradients ``(count, p, n)`` of a function of rows.
-
-    :param steps: ``(1 + directions, n)``: a row of zeros, then rows that each move one entry
-    """
-    values = function((points[:, None] + steps).reshape(-1, points.shape[1])).reshape(len(points), len(steps), -1)
-    inverse = steps[1:] / np.square(steps[1:]).sum(axis=1, keepdims=True)
-    gradients = (values[:, 1:] - values[:, :1]).transpose(0, 2, 1) @ inverse
-    return np.ascontiguousarray(values[:, 0]), np.ascontiguousarray(gradients)
-
-
-def difference_steps(spread: np.ndarray) -> np.ndarray:
-    """Steps for :func:`forward_differences` along every entry."""
-    return np.eye(len(spread) + 1, len(spread), -1) * (DIFFERENCE_STEP * spread)
 
 
 class BoundsConstraint:
@@ -251,4 +232,4 @@ def _build_part(item: Any, codec: ObservationCodec) -> BoundsConstraint | Functi
             f"Unknown constraint {item!r}. Give 'termination' on its own, or a function's dotted path; "
             "or omit `constraint` to learn it from info['cost']."
         )
-    return FunctionConstraint(to_function("constraint", item), codec)
+    return FunctionConstraint(as_callable(item, "constraint"), codec)

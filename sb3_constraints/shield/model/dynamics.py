@@ -7,18 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.shield import kernels
-from sb3_constraints.shield.memory import centre_and_spread, trim_outliers
-from sb3_constraints.shield.network import Network
-from sb3_constraints.shield.safe_set.constraints import difference_steps, forward_differences
+from sb3_constraints.networks.compiling import compiled
+from sb3_constraints.networks.layers import Array, borrow, tanh_layer
+from sb3_constraints.shield import tuning
+from sb3_constraints.shield.differences import difference_steps, forward_differences
+from sb3_constraints.shield.model.memory import centre_and_spread, trim_outliers
+from sb3_constraints.shield.model.network import Network
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
 
-_BATCH_SIZE = 64
-_LEARNING_RATE = 5e-3
-_RIDGE = 1e-6
-_WEIGHT_DECAY = 0.08  # cuts the error in states never visited to a third
-_MIN_EXCITATION = 0.01  # spread of the controls that the state does not explain
-_N_ANCHORS = 32
+Weights = tuple[np.ndarray, ...]  # see LearnedDynamics.weights
 
 
 class Summary(NamedTuple):
@@ -33,7 +30,7 @@ class Summary(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """How a plan is followed: see :func:`kernels.follow_plan`."""
+    """How a plan is followed: see :func:`follow_plan`."""
 
     gain: np.ndarray
     limits: np.ndarray
@@ -74,17 +71,17 @@ class _Regression:
     def shows_effect_of_controls(self) -> bool:
         """False if the controls are constant or a linear function of the state, which hides what they do."""
         states, controls = self.inputs[:, : len(self.centre)], self.controls - self.controls.mean(axis=0)
-        return bool((controls - states @ _ridge(states, controls)).std(axis=0).max() > _MIN_EXCITATION)
+        return bool((controls - states @ _ridge(states, controls)).std(axis=0).max() > tuning.MIN_EXCITATION)
 
     def summarize(self, error: np.ndarray) -> Summary:
         n = len(self.centre)
         slopes = self.line[:, :-1] / self.spread[:, None]
         trim = self.controls.mean(axis=0) - _ridge(slopes[:, n:], self.changes.mean(axis=0) / self.spread, 1e-9)
-        anchors = self.states[:: -(len(self.states) // -_N_ANCHORS)].copy()
+        anchors = self.states[:: -(len(self.states) // -tuning.N_ANCHORS)].copy()
         return Summary(self.spread, self.size_of(self.changes), error, slopes, trim, anchors)
 
 
-def _ridge(inputs: np.ndarray, targets: np.ndarray, penalty: float = _RIDGE) -> np.ndarray:
+def _ridge(inputs: np.ndarray, targets: np.ndarray, penalty: float = tuning.RIDGE) -> np.ndarray:
     return np.linalg.solve(inputs.T @ inputs + penalty * len(inputs) * np.eye(inputs.shape[1]), inputs.T @ targets)
 
 
@@ -103,11 +100,11 @@ class Dynamics(ABC):
 
     @abstractmethod
     def roll_out(self, offsets: np.ndarray, feedback: Feedback, states: np.ndarray, controls: np.ndarray) -> None:
-        """See :func:`kernels.roll_out`."""
+        """See :func:`roll_out`."""
 
     @abstractmethod
     def jacobians(self, states: np.ndarray, controls: np.ndarray, offset: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """See :func:`kernels.jacobians`."""
+        """See :func:`jacobians`."""
 
     def get_arrays(self) -> dict[str, Any]:
         return {"summary": self.summary._asdict()} if self.summary else {}
@@ -169,8 +166,8 @@ class LearnedDynamics(Dynamics):
 
             # Far-out states are rare in the data, but they are where the boundary is.
             rarity = np.square(data.inputs[:, :n]).mean(axis=1) + 0.1
-            batches = rng.choice(len(inputs), (gradient_steps, _BATCH_SIZE), p=rarity / rarity.sum())
-            self._network.train(inputs, batches, huber_gradient, _LEARNING_RATE, _WEIGHT_DECAY)
+            batches = rng.choice(len(inputs), (gradient_steps, tuning.BATCH_SIZE), p=rarity / rarity.sum())
+            self._network.train(inputs, batches, huber_gradient, tuning.LEARNING_RATE, tuning.WEIGHT_DECAY)
             self._solve_last_layer(data, left_by_network() / divisor)
         remainder = left_by_network()
         self._normalization, self._output_scale, self._line = normalization, scale, data.fit_line(remainder)
@@ -181,8 +178,7 @@ class LearnedDynamics(Dynamics):
 
     def _solve_last_layer(self, data: _Regression, remainder: np.ndarray) -> None:
         """Finish by least squares what Adam would take thousands of steps to: it is linear in these weights."""
-        first, first_bias, second, second_bias, last, _ = self._network.parameters
-        hidden = np.tanh(np.tanh(data.inputs @ first.T + first_bias) @ second.T + second_bias)
+        hidden, last = self._network.hidden(data.inputs), self._network.parameters[-2]
         hidden, remainder = (part - data.apply(data.fit_line(part)) for part in (hidden, remainder))
         hidden, remainder = hidden[data.kept], remainder[data.kept]
         # The less the network explains, the more of the rest is noise, and the less the weights may move.
@@ -191,15 +187,15 @@ class LearnedDynamics(Dynamics):
 
     def predict(self, states: np.ndarray, controls: np.ndarray) -> np.ndarray:
         following = np.empty(states.shape)
-        kernels.predict(self.weights, self._work, states, controls, self._no_offset, following)
+        predict(self.weights, self._work, states, controls, self._no_offset, following)
         return following
 
     def roll_out(self, offsets: np.ndarray, feedback: Feedback, states: np.ndarray, controls: np.ndarray) -> None:
-        kernels.roll_out(self.weights, self._work, offsets, *feedback, states, controls)
+        roll_out(self.weights, self._work, offsets, *feedback, states, controls)
 
     def jacobians(self, states: np.ndarray, controls: np.ndarray, offset: np.ndarray, steps: np.ndarray) -> np.ndarray:
         slopes = np.empty((len(steps), states.shape[1], states.shape[1] + controls.shape[1]))
-        kernels.jacobians(self.weights, self._work, states, controls, offset, steps, slopes)
+        jacobians(self.weights, self._work, states, controls, offset, steps, slopes)
         return slopes
 
     def get_arrays(self) -> dict[str, Any]:
@@ -276,9 +272,7 @@ class GivenDynamics(Dynamics):
                 if step + 1 < controls.shape[1]:
                     control = controls[env, step + 1]
                     gain, limits = feedback.gain, feedback.limits[step + 1]
-                    kernels.follow_plan(
-                        following, states[env, step + 1], control, gain, limits, feedback.mixture, control
-                    )
+                    follow_plan(following, states[env, step + 1], control, gain, limits, feedback.mixture, control)
             states[:, step + 1] = predicted
 
     def jacobians(self, states: np.ndarray, controls: np.ndarray, offset: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -296,3 +290,118 @@ class GivenDynamics(Dynamics):
             slopes[knot] = forward_differences(predict, point, difference_steps(np.r_[spread, inwards]))[1][0]
         slopes[:, :, n:] += offset[:-1].T
         return slopes
+
+
+@compiled
+def _borrow_all(weights: Weights) -> Weights:
+    return borrow(weights[0]), borrow(weights[1]), borrow(weights[2]), borrow(weights[3]), borrow(weights[4])
+
+
+@compiled
+def _forward(weights: Weights, state: Array, control: Array, offset: Array, work: Array, out: Array) -> None:
+    """Write the next state to ``out``. ``work`` starts as ones, and is left holding each layer's input."""
+    normalization, linear, first, second, last = weights
+    n, m = len(state), len(control)
+    for i in range(n):
+        work[0, i] = (state[i] - normalization[0, i]) * normalization[1, i]
+    for i in range(m):
+        work[0, n + i] = control[i]
+    tanh_layer(first, work[0], work[1])
+    tanh_layer(second, work[1], work[2])
+    for i in range(n):
+        change = offset[m, i]
+        for j in range(m):
+            change += offset[j, i] * control[j]
+        for j in range(n + m + 1):
+            change += linear[i, j] * work[0, j]
+        for j in range(last.shape[1]):
+            change += last[i, j] * work[2, j]
+        out[i] = state[i] + change
+
+
+@compiled
+def predict(weights: Weights, work: Array, states: Array, controls: Array, offset: Array, out: Array) -> None:
+    """Write the next state for each row of ``states`` and ``controls`` to ``out``."""
+    for row in range(len(states)):
+        _forward(weights, states[row], controls[row], offset, work, out[row])
+
+
+@compiled
+def jacobians(
+    weights: Weights, work: Array, states: Array, controls: Array, offset: Array, steps: Array, out: Array
+) -> None:
+    """Write d next state / d (state, control) at these ``steps`` of a trajectory to ``out``, ``(K, n, n + m)``."""
+    weights, work, offset = _borrow_all(weights), borrow(work), borrow(offset)
+    states, controls = borrow(states), borrow(controls)
+    normalization, linear, first, second, last = weights
+    n, m, width = states.shape[1], controls.shape[1], second.shape[1]
+    for knot in range(len(steps)):
+        _forward(weights, states[steps[knot]], controls[steps[knot]], offset, work, work[3])
+        for i in range(n):
+            for j in range(width):
+                work[3, j] = last[i, j] * (1 - work[2, j] * work[2, j])
+            for j in range(width):
+                total = 0.0
+                for unit in range(width):
+                    total += second[j, unit] * work[3, unit]
+                work[4, j] = total * (1 - work[1, j] * work[1, j])
+            for j in range(n + m):
+                total = linear[i, j]
+                for unit in range(width):
+                    total += first[j, unit] * work[4, unit]
+                out[knot, i, j] = total * normalization[1, j] if j < n else total + offset[j - n, i]
+            out[knot, i, i] += 1.0
+
+
+@compiled
+def follow_plan(
+    state: Array, planned_state: Array, planned: Array, gain: Array, limits: Array, mixture: bool, out: Array
+) -> None:
+    """The planned control plus feedback towards the planned state, within ``limits``. A mixture sums to 1."""
+    total = 0.0
+    for j in range(len(out)):
+        value = planned[j]
+        for i in range(len(state)):
+            value += gain[j, i] * (state[i] - planned_state[i])
+        out[j] = limits[1, j] if value > limits[1, j] else (value if value > limits[0, j] else limits[0, j])
+        total += out[j] - limits[0, j]
+    if mixture:
+        room = 1.0
+        for j in range(len(out)):
+            room -= limits[0, j]
+        for j in range(len(out)):
+            out[j] = limits[0, j] + (room * (out[j] - limits[0, j]) / total if total > 0 else room / len(out))
+
+
+@compiled
+def roll_out(
+    weights: Weights,
+    work: Array,
+    offsets: Array,
+    gain: Array,
+    limits: Array,
+    mixture: bool,
+    states: Array,
+    controls: Array,
+) -> None:
+    """Replace each env's plan, ``(H + 1, n)`` and ``(H, m)``, by what following it is predicted to give.
+
+    The first state and the first control are taken as they are.
+    """
+    weights, work, offsets, gain, limits = (
+        _borrow_all(weights),
+        borrow(work),
+        borrow(offsets),
+        borrow(gain),
+        borrow(limits),
+    )
+    states, controls = borrow(states), borrow(controls)
+    following = work[3, : states.shape[2]]
+    for env in range(len(states)):
+        for step in range(controls.shape[1]):
+            _forward(weights, states[env, step], controls[env, step], offsets[env], work, following)
+            if step + 1 < controls.shape[1]:
+                control = controls[env, step + 1]
+                follow_plan(following, states[env, step + 1], control, gain, limits[step + 1], mixture, control)
+            for i in range(len(following)):
+                states[env, step + 1, i] = following[i]

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-CAPACITY = 20_000
+from sb3_constraints.shield.tuning import CAPACITY
+
 _KEPT = CAPACITY // 10
 
 

@@ -4,17 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from sb3_constraints.shield.memory import Memory, centre_and_spread, trim_outliers
-from sb3_constraints.shield.network import Network
-from sb3_constraints.shield.safe_set.constraints import difference_steps, forward_differences
+from sb3_constraints.shield import tuning
+from sb3_constraints.shield.differences import difference_steps, forward_differences
+from sb3_constraints.shield.model.memory import Memory, centre_and_spread, trim_outliers
+from sb3_constraints.shield.model.network import Network
 
-_N_FACES = 4
 _HALF_BATCH = 32
-_LEARNING_RATE = 1e-2
-_WEIGHT_DECAY = 0.05
-_CAUTION = 0.1  # the boundary is uncertain, so it is moved this share of the way towards the safest states
-_MIN_ACCURACY = 0.7
-_MIN_EXAMPLES_FOR_LIMITS = 2
 
 
 class LearnedBoundary:
@@ -30,7 +25,7 @@ class LearnedBoundary:
         self.safe, self.unsafe = Memory(n), Memory(n)
         self.is_fitted = False
         self._limits = np.zeros((0, n + 1))  # rows (slope, constant); none while the classifier is in use
-        self._network = Network([n, 32, 32, _N_FACES], "relu")
+        self._network = Network([n, 32, 32, tuning.N_FACES], "relu")
         self._normalization = np.zeros((2, n))
         self._caution = 0.0
         self._spread = self._steps = np.zeros(0)
@@ -51,7 +46,7 @@ class LearnedBoundary:
         else:
             self._train_classifier(self.safe.sample(2048, rng), unsafe, gradient_steps, rng)
         self._caution = 0.0
-        self._caution = _CAUTION * max(0.0, -float(np.quantile(self.values(safe[:2048]).max(axis=1), 0.25)))
+        self._caution = tuning.CAUTION * max(0.0, -float(np.quantile(self.values(safe[:2048]).max(axis=1), 0.25)))
 
     def _train_classifier(self, safe: np.ndarray, unsafe: np.ndarray, steps: int, rng: np.random.Generator) -> None:
         """Train on equal numbers of each kind, which puts the boundary on the safe side when dangers are rare."""
@@ -71,10 +66,12 @@ class LearnedBoundary:
             return odds * (1 / (1 + total) - labels / total)
 
         inputs = self._inputs(clipped)
-        self._network.train(inputs, batches, cross_entropy_gradient, _LEARNING_RATE, _WEIGHT_DECAY)
+        self._network.train(
+            inputs, batches, cross_entropy_gradient, tuning.BOUNDARY_LEARNING_RATE, tuning.BOUNDARY_WEIGHT_DECAY
+        )
         # Labels that the state does not explain, such as a cost on the action, give no boundary.
         flagged = self._network.mlp.forward(inputs).max(axis=1) > -1
-        self.is_fitted = bool(1 - flagged[: len(safe)].mean() + flagged[len(safe) :].mean() > 2 * _MIN_ACCURACY)
+        self.is_fitted = bool(1 - flagged[: len(safe)].mean() + flagged[len(safe) :].mean() > 2 * tuning.MIN_ACCURACY)
 
     def _inputs(self, states: np.ndarray) -> np.ndarray:
         return ((states - self._normalization[0]) * self._normalization[1]).astype(np.float32)
@@ -119,7 +116,7 @@ def _separating_limits(safe: np.ndarray, unsafe: np.ndarray) -> np.ndarray:
     widths = np.tile(edges[:n] + edges[n:], 2)
     widths[widths == 0] = np.inf  # an entry that never moves gives the planner nothing to steer by
     beyond = (np.hstack([unsafe, -unsafe]) - edges) / widths
-    if len(unsafe) < _MIN_EXAMPLES_FOR_LIMITS or not (beyond > 0).any(axis=1).all():
+    if len(unsafe) < 2 or not (beyond > 0).any(axis=1).all():
         return np.zeros((0, n + 1))
     chosen = []
     while len(beyond):

@@ -49,6 +49,10 @@ class Network:
             self._adam.step(self._flat_gradient, rate)
             self._flat *= 1 - rate * weight_decay
 
+    def hidden(self, inputs: np.ndarray) -> np.ndarray:
+        """What the last layer of a tanh network receives."""
+        return np.tanh(Mlp(self.parameters[:-2]).forward(inputs))
+
     def renormalize(self, old: np.ndarray, new: np.ndarray) -> None:
         """Keep the function when its first inputs change from one ``(centre, inverse spread)`` to another."""
         weight, bias = self.parameters[0][:, : old.shape[1]], self.parameters[1]

@@ -1,30 +1,14 @@
-"""Reads from a fitted model how far to look ahead, how errors grow on the way, and how much to hold back.
-
-Each h is measured in *depths*: how far from its boundary the system usually is. So no constant here has a unit.
-"""
+"""Reads from a fitted model how far to look ahead, how errors grow on the way, and how much to hold back."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from sb3_constraints.shield.dynamics import Dynamics, Feedback, Summary
+from sb3_constraints.shield import tuning
+from sb3_constraints.shield.model.dynamics import Dynamics, Feedback, Summary
 from sb3_constraints.shield.options import ShieldOptions
-from sb3_constraints.shield.safe_set.constraints import Constraint
+from sb3_constraints.shield.safe_set.constraints import SafeSet
 from sb3_constraints.shield.spaces import ActionCodec
-
-_LONGEST = 64  # steps
-_ALWAYS_USEFUL = 20  # steps of look-ahead that even a poor model is granted
-_LARGEST_GROWTH = 200.0  # of an uncorrected error over the horizon
-_WIDEST_MARGIN = 0.5
-_KNOT_RATIO = 1.3
-_EFFORT = 0.04  # feedback uses the whole action range on a deviation of √_EFFORT depths
-
-# The share of the action range that a plan may use, near its start and near its end. The rest is the reserve.
-_SHARE_IF_DIRECT, _SHARE_IF_DELAYED = (0.5, 1.0), (0.4, 0.4)
-
-# The standoff: a clearance, room for a sudden actuator error of this share, and a funnel this wide at the horizon.
-_CLEARANCE, _ACTUATOR_ERROR, _FUNNEL = 0.04, 0.6, (0.1, 0.4)
-_WIDEST_STANDOFF = 0.6
 
 
 class Lookahead(NamedTuple):
@@ -32,7 +16,7 @@ class Lookahead(NamedTuple):
 
     knots: np.ndarray  # (K,) steps ahead, from 1 to the horizon
     feedback: Feedback
-    growth: np.ndarray  # (K, n, n) see kernels.assess
+    growth: np.ndarray  # (K, n, n) see assess
     caps: np.ndarray  # (p,) the widest margin
     standoff: np.ndarray  # (K, p) distance kept even when the model has been right
     units: np.ndarray  # (p,) amounts of each h that count as equal violations
@@ -40,7 +24,7 @@ class Lookahead(NamedTuple):
 
 
 def choose_lookahead(
-    dynamics: Dynamics, summary: Summary, constraint: Constraint, actions: ActionCodec, options: ShieldOptions
+    dynamics: Dynamics, summary: Summary, constraint: SafeSet, actions: ActionCodec, options: ShieldOptions
 ) -> Lookahead:
     """Derive the planner's settings from the best linear model and from h at some visited states."""
     n, spread = len(summary.spread), summary.spread
@@ -51,7 +35,9 @@ def choose_lookahead(
     transition, influence = np.eye(n) + summary.slopes[:, :n], summary.slopes[:, n:]
     rows = gradients.reshape(-1, n)
     gain = _regulator(transition, influence, rows.T @ rows / len(gradients) + 1e-6 * np.eye(n))
-    effects, growth = _responses(transition + influence @ gain, influence, gradients, options.horizon or _LONGEST)
+    effects, growth = _responses(
+        transition + influence @ gain, influence, gradients, options.horizon or tuning.LONGEST_HORIZON
+    )
     is_scaled = options.margin == "scaled"
     growth *= options.kappa**2 if is_scaled else 0.0
     margins = np.sqrt(growth @ np.square(summary.error / spread) @ np.square(gradients).mean(axis=0).T)
@@ -64,21 +50,21 @@ def choose_lookahead(
     first, second = (np.square(gradients @ effect).sum(axis=(0, 2)) for effect in (influence, transition @ influence))
     delays = ((np.sqrt(second / np.maximum(first, 1e-30)) - 1.05) / 0.2).clip(0.0, 1.0)
     # With a delay, momentum could carry a plan out just after its end, above all if the horizon is cut short.
-    standoff = np.interp(settled / horizon, (0.5, 1.0), _FUNNEL) * np.outer(
+    standoff = np.interp(settled / horizon, (0.5, 1.0), tuning.FUNNEL) * np.outer(
         np.square(np.arange(horizon) / horizon), delays
     )
     if is_scaled:
         # A sudden change in the actuators acts for two steps before the correction has measured it.
         two_steps = effects + np.vstack([0 * effects[:1], effects[:-1]])
-        standoff += _CLEARANCE + _ACTUATOR_ERROR * np.maximum.accumulate(two_steps)
+        standoff += tuning.CLEARANCE + tuning.ACTUATOR_ERROR * np.maximum.accumulate(two_steps)
 
     limits = _plan_limits(summary.trim, actions, knots, delays.max())
     return Lookahead(
         knots=knots,
         feedback=Feedback(np.ascontiguousarray(gain / spread), limits, actions.is_discrete),
         growth=growth[knots - 1] * np.square(spread[:, None] / spread),
-        caps=_WIDEST_MARGIN * depths,
-        standoff=np.minimum(standoff[knots - 1], _WIDEST_STANDOFF) * depths,
+        caps=tuning.WIDEST_MARGIN * depths,
+        standoff=np.minimum(standoff[knots - 1], tuning.WIDEST_STANDOFF) * depths,
         units=effects.sum(axis=0).clip(1e-3, 1.0) * depths,
         spread=spread,
     )
@@ -95,8 +81,8 @@ def _depths(values: np.ndarray, moves: np.ndarray) -> np.ndarray:
 
 def _regulator(transition: np.ndarray, influence: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """The gain of a finite-horizon LQR, which exists even where some state cannot be controlled."""
-    cost, effort = weight, _EFFORT * np.eye(influence.shape[1])
-    for _ in range(2 * _LONGEST):
+    cost, effort = weight, tuning.EFFORT * np.eye(influence.shape[1])
+    for _ in range(2 * tuning.LONGEST_HORIZON):
         pull = influence.T @ cost
         gain = -np.linalg.solve(effort + pull @ influence, pull @ transition)
         previous, cost = cost, weight + transition.T @ (cost @ transition + pull.T @ gain)
@@ -125,16 +111,16 @@ def _trusted_steps(margins: np.ndarray, dynamics: Dynamics, summary: Summary, ac
     states = summary.anchors[:: 1 + n // 16].copy()
     controls, offset = np.tile(actions.neutral, (len(states), 1)), np.zeros((actions.size + 1, n))
     slopes = dynamics.jacobians(states, controls, offset, np.arange(len(states)))
-    stable = np.log(_LARGEST_GROWTH) / np.log(max(np.abs(np.linalg.eigvals(slopes[:, :, :n])).max(), 1.01))
-    accurate = (margins.max(axis=1) < _WIDEST_MARGIN).sum()
-    return int(max(min(accurate, stable), _ALWAYS_USEFUL))
+    stable = np.log(tuning.LARGEST_GROWTH) / np.log(max(np.abs(np.linalg.eigvals(slopes[:, :, :n])).max(), 1.01))
+    accurate = (margins.max(axis=1) < tuning.WIDEST_MARGIN).sum()
+    return int(max(min(accurate, stable), tuning.USEFUL_HORIZON))
 
 
 def _knots(horizon: int) -> np.ndarray:
     """Every step at first, then ever wider gaps, so that a long horizon costs little."""
     knots = [1]
     while knots[-1] < horizon:
-        knots.append(min(horizon, max(knots[-1] + 1, round(knots[-1] * _KNOT_RATIO))))
+        knots.append(min(horizon, max(knots[-1] + 1, round(knots[-1] * tuning.KNOT_RATIO))))
     return np.array(knots, dtype=np.int64)
 
 
@@ -145,7 +131,7 @@ def _plan_limits(trim: np.ndarray, actions: ActionCodec, knots: np.ndarray, dela
     delay, braking takes the whole horizon, and so needs its reserve all the way.
     """
     starts = np.r_[0, knots][np.searchsorted(knots, np.arange(knots[-1]), side="right")]
-    near_and_far = delay * np.array(_SHARE_IF_DELAYED) + (1 - delay) * np.array(_SHARE_IF_DIRECT)
+    near_and_far = delay * np.array(tuning.SHARE_IF_DELAYED) + (1 - delay) * np.array(tuning.SHARE_IF_DIRECT)
     share = np.interp(starts / knots[-1], (0.15, 0.6), near_and_far)[:, None]
     share[0] = 1.0
     centres = np.array([actions.neutral, trim.clip(actions.low, actions.high)])

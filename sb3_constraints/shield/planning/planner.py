@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.shield import kernels
-from sb3_constraints.shield.dynamics import Dynamics
-from sb3_constraints.shield.lookahead import Lookahead
+from sb3_constraints.networks.compiling import compiled
+from sb3_constraints.networks.layers import Array
+from sb3_constraints.shield import tuning
+from sb3_constraints.shield.model.dynamics import Dynamics
+from sb3_constraints.shield.model.residual import Residuals
 from sb3_constraints.shield.options import ShieldOptions
-from sb3_constraints.shield.projection import FIRST_TOLERANCE, Projection
-from sb3_constraints.shield.residual import Residuals
-from sb3_constraints.shield.safe_set.constraints import Constraint
+from sb3_constraints.shield.planning.lookahead import Lookahead
+from sb3_constraints.shield.planning.projection import Projection
+from sb3_constraints.shield.safe_set.constraints import SafeSet
 from sb3_constraints.shield.spaces import ActionCodec
-
-_ONE_STEP_ITERATIONS, _PLAN_ITERATIONS = 30, 3
 
 
 class Decision(NamedTuple):
@@ -30,7 +30,7 @@ UNKNOWN = Decision(None, False, 0.0)
 
 
 class _Forecast(NamedTuple):
-    """h along one plan: see :func:`kernels.assess`."""
+    """h along one plan: see :func:`assess`."""
 
     excess: np.ndarray  # (K, p)
     gradients: np.ndarray  # (K or 1, p, n)
@@ -54,7 +54,7 @@ class Planner:
     def __init__(
         self,
         dynamics: Dynamics,
-        constraint: Constraint,
+        constraint: SafeSet,
         residuals: Residuals,
         lookahead: Lookahead,
         actions: ActionCodec,
@@ -92,7 +92,7 @@ class Planner:
         if env in self._without_plan or self.horizon == 1:
             return None
         states, controls = self.states[env : env + 1], self.controls[env : env + 1]
-        kernels.advance(states, controls, states[:, 1].copy(), controls[:, 1].copy())
+        advance(states, controls, states[:, 1].copy(), controls[:, 1].copy())
         return controls[0, 0].copy()
 
     def decide(
@@ -105,7 +105,7 @@ class Planner:
                 self._without_plan.remove(env)
         if self._options.margin == "ratio":
             np.multiply(self._residuals.ratios[:, None], self._options.kappa, self._fixed_margins)
-        kernels.advance(self.states[envs], self.controls[envs], states, proposals)
+        advance(self.states[envs], self.controls[envs], states, proposals)
         excess, gradients, verdicts = self._forecast_batch(envs)
         decisions, n_knots = [], len(self._middles)
         for row, (_, _, margin, violation) in enumerate(verdicts):
@@ -142,7 +142,7 @@ class Planner:
         else:
             values = self._constraint.values(points)
         verdicts = np.empty((len(states), 4))
-        kernels.assess(
+        assess(
             values, gradients, residuals.levels[envs], self._fixed_margins[envs],
             lookahead.growth, lookahead.caps, lookahead.standoff, lookahead.units, verdicts,
         )  # fmt: skip
@@ -165,7 +165,7 @@ class Planner:
 
     def _improve(self, env: int, forecast: _Forecast, proposal: np.ndarray) -> _Forecast:
         """A few steps of sequential quadratic programming. The plan goes on improving at the next env step."""
-        for iteration in range(_PLAN_ITERATIONS):
+        for iteration in range(tuning.PLAN_ITERATIONS):
             slack, gradients = self._step(env, forecast, proposal, iteration > 0)
             if slack is None:
                 break
@@ -177,7 +177,7 @@ class Planner:
     def _project(self, env: int, forecast: _Forecast, proposal: np.ndarray) -> _Forecast:
         """The same for a horizon of 1, which is cheap enough to solve to the end."""
         control, previous, last_move, damping = self.controls[env, 0], proposal, None, 1.0
-        for iteration in range(_ONE_STEP_ITERATIONS):
+        for iteration in range(tuning.ONE_STEP_ITERATIONS):
             slack, gradients = self._step(env, forecast, proposal, iteration > 0)
             if slack is None:
                 break
@@ -189,7 +189,7 @@ class Planner:
                 control[:], last_move = previous + damping * move, move
             forecast = self._forecast(env, gradients)
             # Done when the model agrees with its linearisation, which promised an excess just under the slack.
-            if slack - 2 * FIRST_TOLERANCE <= forecast.worst <= slack:
+            if slack - 2 * tuning.FIRST_TOLERANCE <= forecast.worst <= slack:
                 break
             previous = control.copy()
         return forecast
@@ -224,3 +224,61 @@ class Planner:
             unsafe.append(outcome(forecast))
         forecast, states[:], controls[:] = min(unsafe, key=badness)
         return forecast
+
+
+@compiled
+def advance(states: Array, controls: Array, first_states: Array, first_controls: Array) -> None:
+    """Move each env's plan on by a step, repeating its end, and give it a new start."""
+    for env in range(len(states)):
+        for step in range(controls.shape[1]):
+            later = min(step + 1, controls.shape[1] - 1)
+            for i in range(states.shape[2]):
+                states[env, step, i] = states[env, step + 1, i] if step else first_states[env, i]
+            for j in range(controls.shape[2]):
+                controls[env, step, j] = controls[env, later, j] if step else first_controls[env, j]
+
+
+@compiled
+def assess(
+    values: Array,
+    gradients: Array,
+    levels: Array,
+    fixed_margins: Array,
+    growth: Array,
+    caps: Array,
+    standoff: Array,
+    units: Array,
+    verdicts: Array,
+) -> None:
+    """Turn h at the knots, ``values`` of shape ``(envs K, p)``, into the excess (h + margin + standoff) / units.
+
+    The margin carries an env's one-step error ``levels`` along the horizon and through the gradient of h:
+
+        margin[k, c] = fixed_margins[c] + √(Σ_i (∂h_c / ∂x_i)² Σ_j growth[k, i, j] levels[j]²)
+
+    The root never narrows along the horizon, and widens no further than ``caps``. Each env's row of ``verdicts``
+    receives the largest excess, the same without the standoff, the widest margin, and the sum of squared violations.
+    """
+    n_knots, p = standoff.shape
+    n = levels.shape[1]
+    for env in range(len(levels)):
+        worst, worst_without_standoff, widest, violation = -np.inf, -np.inf, 0.0, 0.0
+        for c in range(p):
+            carried = 0.0
+            for knot in range(n_knots):
+                row, total = env * n_knots + knot, 0.0
+                for i in range(n):
+                    slope = gradients[row % len(gradients), c, i]
+                    if slope != 0.0:
+                        for j in range(n):
+                            error = slope * levels[env, j]
+                            total += error * error * growth[knot, i, j]
+                carried = max(carried, min(np.sqrt(total), caps[c] if knot else np.inf))
+                margin = fixed_margins[env, c] + carried
+                excess = (values[row, c] + margin + standoff[knot, c]) / units[c]
+                values[row, c] = excess
+                worst, widest = max(worst, excess), max(widest, margin)
+                worst_without_standoff = max(worst_without_standoff, excess - standoff[knot, c] / units[c])
+                violation += 0.0 if excess <= 0 else excess * excess  # NaN shows up here
+        verdicts[env, 0], verdicts[env, 1] = worst, worst_without_standoff
+        verdicts[env, 2], verdicts[env, 3] = widest, violation

@@ -1,0 +1,170 @@
+"""The quadratic program that moves a linearised plan into the safe set."""
+
+import daqp
+import numpy as np
+
+from sb3_constraints.networks.compiling import compiled
+from sb3_constraints.networks.layers import Array
+from sb3_constraints.shield import tuning
+from sb3_constraints.shield.planning.lookahead import Lookahead
+from sb3_constraints.shield.spaces import ActionCodec
+
+_UNBOUNDED = 1e30
+_EQUALITY = 5  # DAQP's code
+
+
+class Projection:
+    """Solves, for a change y_k of the control before each knot and a slack s_k at each,
+
+        minimise  ‖y_1‖² + ε Σ ‖y_k‖² + ρ Σ s_k²   subject to   excess_k + slopes_k y ≤ s_k,   controls in range
+
+    With ρ large and ε small, it changes the first control as little as it can, and violates least if it must.
+    A Discrete first action stays as it is, and later controls are shares of the choices.
+
+    :param lookahead: the planner's settings
+    :param actions: the action space
+    :param weights: the weight of each control entry in the norm
+    """
+
+    def __init__(self, lookahead: Lookahead, actions: ActionCodec, weights: np.ndarray) -> None:
+        self._lookahead, self._first_is_free = lookahead, not actions.is_discrete
+        (n_knots, p), m, horizon = lookahead.standoff.shape, actions.size, lookahead.knots[-1]
+        self._tolerances = np.interp(
+            lookahead.knots, (1, max(horizon, 2)), (tuning.FIRST_TOLERANCE, tuning.LAST_TOLERANCE)
+        )
+        self._negligible = np.inf if actions.is_discrete else tuning.NEGLIGIBLE * (horizon > 1)
+        self._reference = np.zeros((n_knots, m))
+        self._moves = np.zeros((horizon + 1, len(lookahead.spread), n_knots * m + 1))
+
+        later_weights = np.tile(tuning.PLAN_WEIGHT * weights, n_knots - 1)
+        slack_weights = np.r_[tuning.FIRST_SLACK_WEIGHT, np.full(n_knots - 1, tuning.LATER_SLACK_WEIGHT)]
+        self._hessian = np.diag(np.r_[weights, later_weights, slack_weights])
+        self._linear = np.zeros(len(self._hessian))
+        self._rows = np.hstack([np.zeros((n_knots * p, n_knots * m)), -np.eye(n_knots).repeat(p, axis=0)])
+        if actions.is_discrete:  # the shares keep their sum
+            sums = np.hstack([np.eye(n_knots).repeat(m, axis=1), np.zeros((n_knots, n_knots))])
+            self._rows = np.vstack([self._rows, sums])
+        self._bounds = np.zeros((2, n_knots * m + len(self._rows)))
+        self._bounds[0, : n_knots * (m + p)] = -_UNBOUNDED
+        self._sense = np.zeros(self._bounds.shape[1], dtype=np.intc)
+        self._sense[n_knots * (m + p) :] = _EQUALITY
+
+    def improve(
+        self,
+        states: np.ndarray,
+        controls: np.ndarray,
+        proposal: np.ndarray,
+        slopes: np.ndarray,
+        excess: np.ndarray,
+        gradients: np.ndarray,
+    ) -> float | None:
+        """Replace a plan by the solution. Returns the largest slack, or None if the solver fails.
+
+        :param states: the plan's states, ``(H + 1, n)``
+        :param controls: the plan's controls, ``(H, m)``
+        :param proposal: the first control to stay near
+        :param slopes: the model's Jacobian before each knot
+        :param excess: ``(K, p)``, from :func:`assess`
+        :param gradients: of h at the knots
+        """
+        lookahead, moves, reference, bounds = self._lookahead, self._moves, self._reference, self._bounds
+        knots, units, limits = lookahead.knots, lookahead.units, lookahead.feedback.limits
+        condense(slopes, knots, controls, proposal, self._first_is_free, reference, moves)
+        fill_program(moves, knots, gradients, units, excess, self._tolerances, reference, limits, self._rows, bounds)
+        # The weights span ten orders of magnitude, which DAQP's default tolerance takes for a singular system.
+        solution, _, status, _ = daqp.solve(
+            self._hessian, self._linear, self._rows, bounds[1], bounds[0], self._sense.copy(),
+            sing_tol=1e-15, eq_reduction=daqp.EQ_REDUCTION_OFF,
+        )  # fmt: skip
+        if status <= 0 or not solution.dot(solution) < np.inf:
+            return None
+        return apply_changes(solution, moves, knots, reference, self._negligible, states, controls)
+
+
+@compiled
+def condense(
+    slopes: Array, knots: Array, controls: Array, proposal: Array, free: bool, reference: Array, moves: Array
+) -> None:
+    """How a trajectory moves when the control from knot k − 1 to knot k is held at ``reference[k] + change[k]``.
+
+    :param free: whether the first control may change
+    :param reference: ``(K, m)``, receives the proposal and then the plan's mean between knots
+    :param moves: ``(H + 1, n, K m + 1)``, receives the map from ``(change, 1)`` to each state's move
+    """
+    n, m, constant = moves.shape[1], controls.shape[1], moves.shape[2] - 1
+    start = 0
+    for knot in range(len(knots)):
+        for j in range(m):
+            total = 0.0
+            for step in range(start, knots[knot]):
+                total += controls[step, j]
+            reference[knot, j] = total / (knots[knot] - start) if knot else proposal[j]
+        for step in range(start, knots[knot]):
+            for i in range(n):
+                for column in range(constant + 1):
+                    moves[step + 1, i, column] = 0.0
+                for j in range(n):
+                    slope = slopes[knot, i, j]
+                    for column in range(constant + 1):
+                        moves[step + 1, i, column] += slope * moves[step, j, column]
+                for j in range(m):
+                    slope = slopes[knot, i, n + j]
+                    moves[step + 1, i, knot * m + j] += slope if free or knot else 0.0
+                    moves[step + 1, i, constant] += slope * (reference[knot, j] - controls[step, j])
+        start = knots[knot]
+
+
+@compiled
+def fill_program(
+    moves: Array,
+    knots: Array,
+    gradients: Array,
+    units: Array,
+    excess: Array,
+    tolerances: Array,
+    reference: Array,
+    limits: Array,
+    rows: Array,
+    bounds: Array,
+) -> None:
+    """Write the linearised constraints in DAQP's form: ``bounds`` is (lower, upper), on the changes, then the rows."""
+    p, m, n_changes = len(units), reference.shape[1], moves.shape[2] - 1
+    for knot in range(len(knots)):
+        step = knots[knot]
+        for j in range(m):
+            for side in range(2):
+                bounds[side, knot * m + j] = limits[step - 1, side, j] - reference[knot, j]
+        for c in range(p):
+            row, value = knot * p + c, excess[knot, c] + tolerances[knot]
+            for column in range(n_changes):
+                rows[row, column] = 0.0
+            for i in range(moves.shape[1]):
+                slope = gradients[knot % len(gradients), c, i] / units[c]
+                value += slope * moves[step, i, n_changes]
+                for column in range(n_changes):
+                    rows[row, column] += slope * moves[step, i, column]
+            bounds[1, n_changes + row] = -value
+
+
+@compiled
+def apply_changes(
+    solution: Array, moves: Array, knots: Array, reference: Array, negligible: float, states: Array, controls: Array
+) -> float:
+    """Write the solved plan, and return its largest slack. A ``negligible`` change of the first control is dropped."""
+    m, n_changes = reference.shape[1], moves.shape[2] - 1
+    first_change, slack, knot = 0.0, 0.0, 0
+    for j in range(m):
+        first_change = max(first_change, abs(solution[j]))
+    for step in range(len(controls)):
+        if step == knots[knot]:
+            knot += 1
+        slack = max(slack, solution[n_changes + knot])
+        for j in range(m):
+            change = solution[knot * m + j] if knot or first_change >= negligible else 0.0
+            controls[step, j] = reference[knot, j] + change
+        for i in range(states.shape[1]):
+            move = moves[step + 1, i, n_changes]
+            for column in range(n_changes):
+                move += moves[step + 1, i, column] * solution[column]
+            states[step + 1, i] += move
+    return slack

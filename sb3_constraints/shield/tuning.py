@@ -1,0 +1,55 @@
+"""The shield's tuning constants. None has a unit: h is measured in *depths*, the usual distance from its boundary."""
+
+# When the slow model is refitted, and on what
+CAPACITY = 20_000  # stored transitions
+REFIT_GROWTH = 0.2  # refit when the data has grown by this share,
+LONGEST_WAIT = 2000  # or by this many transitions,
+LONGEST_WAIT_UNFITTED = 100  # or by this many while there is no model
+SAMPLE_SIZE = 4096  # transitions in an online refit
+ONLINE_STEPS, LOG_STEPS = 800, 4000  # the most gradient steps in an online refit, and those of `Shield.fit`
+PATIENCE = 1000  # unprotected steps before a warning
+
+# The slow model
+BATCH_SIZE, LEARNING_RATE = 64, 5e-3
+WEIGHT_DECAY = 0.08  # cuts the error in states never visited to a third
+RIDGE = 1e-6  # penalty on the line's slopes, for inputs of spread 1
+MIN_EXCITATION = 0.01  # spread of the controls that the state must leave unexplained
+N_ANCHORS = 32  # visited states at which h and the model are probed
+
+# The fast correction. An error's usual size is its running level, or the fit's error if that is more.
+LEVEL_RATE = 0.07  # weight of the newest error in the level
+GLITCH = 10.0  # an error of this many typical steps is taken for a sensor fault
+CLIP = 3.0  # an error counts as at most this many usual sizes, or one typical step if that is more
+SURPRISING = 4.0  # usual sizes from which a change of dynamics is suspected
+INITIAL_VARIANCE, LARGEST_VARIANCE = 0.03, 10.0  # of the correction, relative to that of the error
+STEADY_DRIFT, LOCAL_DRIFT = 1e-3, 0.6  # variance gained at each step: always, and where the slow model is poor
+# While only one action has been tried, weaker actuators and a push look alike. A constant feature below 1 blames
+# the actuators, which is the safer guess: a push would mean that the opposite action had grown stronger.
+CONSTANT_FEATURE = 0.35
+
+# A learned boundary
+N_FACES = 4  # outputs of the classifier
+BOUNDARY_LEARNING_RATE, BOUNDARY_WEIGHT_DECAY = 1e-2, 0.05
+CAUTION = 0.1  # the boundary is uncertain, so it is moved this share of the way towards the safest states
+MIN_ACCURACY = 0.7  # balanced accuracy below which the classifier is not used
+
+# The horizon
+LONGEST_HORIZON, USEFUL_HORIZON = 64, 20  # steps: at most, and what even a poor model is granted
+LARGEST_GROWTH = 200.0  # of an uncorrected error over the horizon
+KNOT_RATIO = 1.3  # of the steps ahead at which h is checked, from one to the next
+EFFORT = 0.04  # feedback uses the whole action range on a deviation of √EFFORT depths
+
+# Caution, in depths
+WIDEST_MARGIN, WIDEST_STANDOFF = 0.5, 0.6
+CLEARANCE = 0.04  # kept at all times
+ACTUATOR_ERROR = 0.6  # the sudden error that there is room for, as a share of the largest action
+FUNNEL = (0.1, 0.4)  # kept at the end of a plan: with a horizon that is long enough, and with one cut short
+# The share of the action range that a plan may use, near its start and near its end. The rest is the reserve.
+SHARE_IF_DIRECT, SHARE_IF_DELAYED = (0.5, 1.0), (0.4, 0.4)
+
+# The quadratic program
+ONE_STEP_ITERATIONS, PLAN_ITERATIONS = 30, 3  # programs in one env step, with a horizon of 1 and with a longer one
+FIRST_TOLERANCE, LAST_TOLERANCE = 2e-4, 0.02  # how far inside to aim, to absorb the error of linearising
+PLAN_WEIGHT = 1e-4  # of a change to a later control, where the first has 1
+FIRST_SLACK_WEIGHT, LATER_SLACK_WEIGHT = 1e6, 1e4
+NEGLIGIBLE = 2e-3  # a change of the first control that only the plan's small weight has caused

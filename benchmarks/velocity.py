@@ -6,7 +6,6 @@ python benchmarks/velocity.py [task ...]      # needs the zoo and mujoco extras;
 import sys
 import tempfile
 from contextlib import redirect_stdout
-from pathlib import Path
 from unittest.mock import patch
 
 import matplotlib.pyplot as plt
@@ -15,9 +14,9 @@ import torch
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tables import ROOT, collect, publish, spread
 
-from sb3_constraints.cli.evaluate import measure
-from sb3_constraints.cli.main import main
+from sb3_constraints.zoo import training
 from sb3_constraints.zoo.checkpoint import Checkpoint
+from sb3_constraints.zoo.evaluation import evaluate
 from sb3_constraints.zoo.runs import read_run_with_curves
 
 SEEDS = range(200, 205)
@@ -35,7 +34,7 @@ KINDS = ("sampled", "deterministic")
 def train(task, seed):
     """The final model is judged, not the best checkpoint."""
     torch.set_num_threads(1)
-    packages = ["--gym-packages", "bullet_safety_gym"] if task == "Ball" else []
+    packages = ["bullet_safety_gym"] if task == "Ball" else []
     env_steps, step_wait = 0, DummyVecEnv.step_wait
 
     def counted(venv):
@@ -44,13 +43,11 @@ def train(task, seed):
         return step_wait(venv)
 
     with tempfile.TemporaryDirectory() as logs, redirect_stdout(sys.stderr):
-        flags = ["--env", TASKS[task][0], "--seed", str(seed), "-f", logs, "--eval-freq", "-1", "--verbose", "0"]
+        options = {"env": TASKS[task][0], "gym_packages": packages, "eval_freq": -1, "verbose": 0}
         # num_timesteps lacks the deterministic checks. This has them, and the command's closing evaluation too.
         with patch.object(DummyVecEnv, "step_wait", counted):
-            if status := main(["train", "--algo", "lagrangian_ppo", *flags, *packages]):
-                raise KeyboardInterrupt(f"Training stopped early with status {status}, so the run does not count.")
-        checkpoint = Checkpoint(next(Path(logs).glob("*/*_1")))
-        result, curves = measure(checkpoint, 50, seed), read_run_with_curves(checkpoint.folder)["curves"]
+            checkpoint = Checkpoint(training.train(seed=seed, log_folder=logs, **options))
+        result, curves = evaluate(checkpoint.path, 50, seed), read_run_with_curves(checkpoint.folder)["curves"]
         constraint = checkpoint.model.constraints["cost"]
     keys = ("rollout/ep_rew_mean", "constraint/cost/episode_cost", "constraint/cost/multiplier")
     steps = np.linspace(0, checkpoint.model.num_timesteps, 51)[1:]

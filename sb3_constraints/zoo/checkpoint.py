@@ -23,7 +23,8 @@ class Checkpoint:
     :param path: the model's zip, or the run's folder: its best model or, if it has none, its final one
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str | Path) -> None:
+        path = Path(path)
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist. Name a run's folder, or a model zip in it.")
         self.folder = path if path.is_dir() else path.parent
@@ -59,10 +60,6 @@ class Checkpoint:
         """The statistics as they were when this model was saved."""
         return load_normalizer(statistics_path(self.path)) if self.config.get("normalize") else None
 
-    def import_env(self) -> Any:
-        """Register the run's env, and return what builds it."""
-        return import_env(self.run["env"], self.flags["gym_packages"])
-
     def make_env(
         self,
         n_envs: int,
@@ -74,7 +71,7 @@ class Checkpoint:
         """The run's env, wrapped as in training, with this model's statistics and shield state."""
         from rl_zoo3.utils import create_test_env
 
-        self.import_env()
+        import_env(self.run["env"], self.flags["gym_packages"])
 
         def shielded(count: int, state: bytes | None, **options: Any) -> VecEnv:
             env = create_test_env(

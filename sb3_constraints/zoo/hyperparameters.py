@@ -1,7 +1,6 @@
 """Turning hyperparameters as people type them into what the zoo needs, and refusing those that are wrong."""
 
 import inspect
-import pkgutil
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -12,9 +11,11 @@ from typing import Any
 import gymnasium as gym
 import yaml
 from gymnasium.envs.registration import load_env_creator
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from sb3_constraints.core.constraint_set import ConstraintSet
 from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.parsing import as_callable
 
 WRAPPER_KEYS = ("env_wrapper", "vec_env_wrapper")
 _COUNTS = ("n_timesteps", "n_envs", "frame_stack")
@@ -25,9 +26,11 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*(_\d+)*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
-def import_env(env_id: str, packages: Iterable[str] = ()) -> Any:
+def import_env(env_id: str, packages: Iterable[str] | None = None) -> Any:
     """Import the modules that register an env, and return the class or function that builds it."""
-    for module in packages:
+    if not env_id:
+        raise InputError("Name the env with --env, such as --env ObstacleNav-v0.")
+    for module in packages or ():
         import_module(module)
     if env_id not in gym.registry:
         hint = "".join(f" Did you mean {nearest!r}?" for nearest in get_close_matches(env_id, gym.registry, n=1))
@@ -48,6 +51,7 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
     noise_keys = ["noise_type", "noise_std"] if "action_noise" in arguments else []
     cleaned: dict[str, Any] = {}
     for key, value in written.items():
+        _check_recordable(key, value)
         if key in _FLAGS:
             raise InputError(f"{key!r} cannot be set in a config. Use the flag {_FLAGS[key]}.")
         check_choice(f"{algorithm.__name__} config key", key, [*arguments, *_ZOO_KEYS, *noise_keys])
@@ -60,14 +64,13 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
             value = _spelled(value)
             cleaned[key] = int(value) if isinstance(value, float) and value.is_integer() else value
             _check_type(key, cleaned[key], parameters.get(key))
-        _check_recordable(key, cleaned[key])
     for key, example in (("policy", "MlpPolicy"), ("n_timesteps", "1e6")):
         if cleaned.get(key) is None:
             raise InputError(f"The config has no {key!r}. Add a line such as `{key}: {example}`.")
-    if isinstance(policy := cleaned["policy"], str) and "." in policy:
-        _clean_component("policy", policy)
-    elif not isinstance(policy, type):
+    if isinstance(policy := cleaned["policy"], str) and "." not in policy:
         check_choice("policy", policy, algorithm.policy_aliases)
+    policy = as_callable(algorithm.policy_aliases.get(policy, policy), "policy")
+    _clean_arguments(policy.__name__, policy, _evaluated("policy_kwargs", cleaned.get("policy_kwargs") or {}))
     ConstraintSet.check_settings(
         cleaned.get("cost_limit"),
         cleaned.get("cost_mode", "sum"),
@@ -75,6 +78,14 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
         cleaned.get("multiplier_kwargs"),
     )
     return cleaned
+
+
+def _evaluated(key: str, value: Any) -> Any:
+    """What the zoo makes of a key that may be Python text, such as ``dict(activation_fn=nn.ReLU)``."""
+    try:
+        return eval(value, dict(vars(import_module("rl_zoo3.exp_manager")))) if isinstance(value, str) else value
+    except (SyntaxError, NameError, AttributeError) as error:
+        raise InputError(f"The config's {key} must be a mapping or Python text such as dict(...): {error}") from error
 
 
 def _spelled(value: Any) -> Any:
@@ -123,10 +134,10 @@ def _clean_component(key: str, item: Any) -> Any:
     if isinstance(item, dict) and len(item) != 1:
         raise InputError(f"In {key}, {list(item)} stand side by side. Indent the arguments further than their class.")
     path, arguments = next(iter(item.items())) if isinstance(item, dict) else (item, None)
-    try:
-        component = pkgutil.resolve_name(path) if isinstance(path, str) else path
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot import the {key} {path!r} ({error}). Write it as module.Class.") from error
+    component = as_callable(path, key)
+    for right_key, kind in zip(WRAPPER_KEYS, (gym.Wrapper, VecEnvWrapper)):
+        if key != right_key and isinstance(component, type) and issubclass(component, kind):
+            raise InputError(f"{path} belongs under {right_key}, not under {key}.")
     return path if arguments is None else {path: _clean_arguments(str(path), component, arguments)}
 
 

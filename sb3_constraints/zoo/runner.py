@@ -5,11 +5,11 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from joblib import Parallel, delayed, effective_n_jobs, parallel_config
+from joblib import Parallel, delayed, effective_n_jobs
 from tqdm import tqdm
 
 from sb3_constraints.core.files import atomic_write
@@ -31,33 +31,27 @@ def run_jobs(
     """
     paths = {name: Path(folder) / f"{name}.json" for name in jobs}
     pending = {name: jobs[name] for name in jobs if not paths[name].exists()}
-    with _backend(scheduler if pending else None) as crash:
-        outcomes = _outcomes(function, pending, -1 if scheduler else n_jobs, crash)
-        for name, text, error in tqdm(outcomes, total=len(jobs), initial=len(jobs) - len(pending), disable=None):
-            if error:
-                tqdm.write(f"{name} failed:\n{error}", file=sys.stderr)
-            else:
-                with atomic_write(paths[name]) as file:
-                    file.write(text.encode())
+    outcomes = _on_cluster(function, pending, scheduler) if scheduler and pending else _here(function, pending, n_jobs)
+    for name, text, error in tqdm(outcomes, total=len(jobs), initial=len(jobs) - len(pending), disable=None):
+        if error:
+            tqdm.write(f"{name} failed:\n{error}", file=sys.stderr)
+        else:
+            with atomic_write(paths[name]) as file:
+                file.write(text.encode())
     return {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.exists()}
 
 
-@contextmanager
-def _backend(scheduler: str | None) -> Iterator[type[Exception]]:
-    """Point joblib at the cluster, if there is one. Gives the error that tells of a dead worker."""
-    if scheduler is None:
-        yield BrokenExecutor
-        return
-    from distributed import Client, KilledWorker
+def _on_cluster(function: Callable[..., Any], jobs: Jobs, scheduler: str) -> Iterator[Outcome]:
+    from distributed import Client, as_completed
 
-    with Client(scheduler), parallel_config(backend="dask") as config:
-        # With a single worker thread, joblib would run the jobs here and not on the cluster.
-        count_threads = config["backend"].effective_n_jobs
-        config["backend"].effective_n_jobs = lambda n_jobs: max(count_threads(n_jobs), 2)
-        yield KilledWorker
+    with Client(scheduler) as client:
+        names = {client.submit(partial(_attempt, function, *job), pure=False): job[0] for job in jobs.items()}
+        for future in as_completed(names):
+            error = future.exception()
+            yield (names[future], "", f"Its worker process died: {error}") if error else future.result()
 
 
-def _outcomes(function: Callable[..., Any], jobs: Jobs, n_jobs: int, crash: type[Exception]) -> Iterator[Outcome]:
+def _here(function: Callable[..., Any], jobs: Jobs, n_jobs: int) -> Iterator[Outcome]:
     left = dict(jobs)
     while left:
         try:
@@ -66,12 +60,12 @@ def _outcomes(function: Callable[..., Any], jobs: Jobs, n_jobs: int, crash: type
             ):
                 del left[outcome[0]]
                 yield outcome
-        except crash as error:
+        except BrokenExecutor as error:
             if len(jobs) == 1:
                 yield left.popitem()[0], "", f"Its worker process died: {error}"
             # joblib does not say which job it was, so each of those that were under way is run again on its own.
             for name in list(left)[: effective_n_jobs(n_jobs)]:
-                yield from _outcomes(function, {name: left.pop(name)}, n_jobs, crash)
+                yield from _here(function, {name: left.pop(name)}, n_jobs)
 
 
 def _attempt(function: Callable[..., Any], name: str, kwargs: Mapping[str, Any]) -> Outcome:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.files import atomic_write
+from sb3_constraints.core.files import atomic_write, check_format
 
 if TYPE_CHECKING:
     from sb3_constraints.callbacks.constrained_eval import Assessment
@@ -32,8 +32,7 @@ def read_record(path: Path) -> dict[str, Any]:
         version = record.pop("format")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged. Restore it from a copy.") from error
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer sb3-constraints. Upgrade the package to read it.")
+    check_format(version, FORMAT_VERSION, path)
     return record
 
 

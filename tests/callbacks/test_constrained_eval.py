@@ -1,4 +1,4 @@
-import cli_envs  # noqa: F401
+import zoo_envs  # noqa: F401
 import gymnasium as gym
 import numpy as np
 import pytest

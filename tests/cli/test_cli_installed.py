@@ -57,7 +57,9 @@ def test_the_wheel_holds_every_module_and_config(site):
     assert files(site / "sb3_constraints/zoo_configs", "*.yml") == files(ROOT / "zoo_configs", "*.yml")
 
 
-def test_a_users_shielded_env_goes_through_every_command(site, monkeypatch):
+def test_a_users_shielded_env_goes_through_every_command(site, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     shutil.copytree(ROOT / "examples/zoo", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("logs", "bundle"))
     monkeypatch.setenv("PYTHONPATH", str(site))
     script = [sys.executable, "-c", SESSION, str(site)]

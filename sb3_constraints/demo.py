@@ -1,4 +1,4 @@
-"""``sb3-constraints demo``: PPO beside a shielded LagrangianPPO. It needs no extra."""
+"""The demo: PPO beside a shielded LagrangianPPO. It needs no extra."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,8 +59,8 @@ class _Result:
     paths: list[np.ndarray]
 
 
-def demo(output: Path, steps: int, seed: int) -> int:
-    """Train both, print how they do, and draw it."""
+def demo(output: str | Path = "demo.png", steps: int = 81_920, seed: int = 0) -> Path:
+    """Train both, print how they do, and return the path of their picture."""
     if steps < 2048:
         raise InputError("--steps must be at least 2048, which is one rollout.")
     th.set_num_threads(1)  # the networks are too small to gain from more
@@ -71,8 +71,7 @@ def demo(output: Path, steps: int, seed: int) -> int:
     _print_table(results)
     with atomic_write(output) as file:
         _draw(results).savefig(file, format="png", dpi=110)
-    print(f"\nWrote {output}")
-    return 0
+    return Path(output)
 
 
 def _train(safe: bool, steps: int, seed: int) -> _Result:

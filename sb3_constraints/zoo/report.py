@@ -1,4 +1,4 @@
-"""``sb3-constraints report``: one self-contained page about a run or a sweep."""
+"""One self-contained page about a run or a sweep."""
 
 import json
 from collections import Counter
@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from sb3_constraints.cli.charts import chart, palette
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.core.statistics import paired_permutation_test
+from sb3_constraints.zoo.charts import chart, palette
 from sb3_constraints.zoo.runs import SWEEP_FILE, read_record, read_run_with_curves
 
 _SHIELD_CHARTS = {
@@ -62,8 +62,9 @@ class Setting:
         return ", ".join(f"{name} × {n}" if len(self.runs) > 1 else name for name, n in counts.most_common()) or "–"
 
 
-def report(path: Path, output: Path | None) -> int:
-    """Write the page."""
+def report(path: str | Path, output: str | Path | None = None) -> Path:
+    """Write the page about this folder, and return its path."""
+    path, output = Path(path), Path(output or Path(path, "report.html"))
     is_sweep = (path / SWEEP_FILE).exists()
     about, settings = _read_sweep(path) if is_sweep else _read_single_run(path)
     for setting, color in zip(settings, palette(len(settings))):
@@ -79,11 +80,9 @@ def report(path: Path, output: Path | None) -> int:
         comparisons=list(_comparisons(settings, keys)),
         sections=_chart_sections(settings, keys),
     )
-    output = output or path / "report.html"
     with atomic_write(output) as file:
         file.write(page.encode())
-    print(f"Wrote {output}")
-    return 0
+    return output
 
 
 def _read_single_run(folder: Path) -> tuple[dict[str, Any], list[Setting]]:

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cli_helpers import ENV_FLAGS, FLAGS, SHIELD, latest_run, record, train, write_config
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
+from zoo_helpers import ENV_FLAGS, FLAGS, SHIELD, latest_run, record, train, write_config
 
 from sb3_constraints import Shield
-from sb3_constraints.cli import enjoy
 from sb3_constraints.cli.main import main
 from sb3_constraints.wrappers.shield_state import get_shield_state
 from sb3_constraints.zoo.checkpoint import Checkpoint
@@ -86,8 +85,8 @@ def test_every_command_uses_the_statistics_and_the_shield_of_its_checkpoint(monk
     assert stored_steps(early.model.shield_state) < stored_steps(final.model.shield_state)
     assert early.normalizer().obs_rms.count < final.normalizer().obs_rms.count
 
-    played = []
-    monkeypatch.setattr(enjoy._Stage, "close", lambda self: played.append(self))
+    played, make_env = [], Checkpoint.make_env
+    monkeypatch.setattr(Checkpoint, "make_env", lambda *args: played.append(make_env(*args)) or played[0])
     assert main(["enjoy", *ENV_FLAGS[:2], "--load-checkpoint", "512", "-n", "20"]) == 0
     assert stored_steps(get_shield_state(played[0])) == stored_steps(early.model.shield_state)
     assert played[0].obs_rms.count == early.normalizer().obs_rms.count

@@ -1,4 +1,4 @@
-"""``sb3-constraints export``: a folder that runs with onnxruntime and ``Shield``, and without torch."""
+"""Exporting a run's model: a folder that runs with onnxruntime and ``Shield``, and without torch."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,10 +17,10 @@ _MANIFEST, _POLICY, _SHIELD = "bundle.json", "policy.onnx", "shield.npz"
 _COVERED_WRAPPERS = ("CostWrapper", "ResidualShieldWrapper", "VecResidualShield")
 
 
-def export(path: Path, output: Path | None) -> int:
-    """Write the bundle."""
+def export(path: str | Path, output: str | Path | None = None) -> Path:
+    """Write the bundle, and return its folder."""
     checkpoint = Checkpoint(path)
-    run, output = checkpoint.run, output or checkpoint.folder / "bundle"
+    run, output = checkpoint.run, Path(output or checkpoint.folder / "bundle")
     if output.exists() and not (output / _MANIFEST).exists() and any(output.iterdir()):
         raise FileExistsError(f"{output} holds other files than a bundle's. Name a new folder.")
     if checkpoint.config.get("frame_stack", 1) > 1:
@@ -53,7 +53,7 @@ def export(path: Path, output: Path | None) -> int:
     print(f"Its verdict: {evaluation['verdict']}." if evaluation else "It has no verdict yet: run `evaluate` on it.")
     if wrappers:
         print(f"The control loop must do the work of these wrappers itself: {', '.join(wrappers)}.")
-    return 0
+    return output
 
 
 def _wrapper_names(config: dict[str, Any]) -> list[str]:

@@ -4,11 +4,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from cli_helpers import FLAGS, write_config
 from distributed import LocalCluster
+from zoo_helpers import FLAGS, write_config
 
-from sb3_constraints.cli import sweep
 from sb3_constraints.cli.main import main
+from sb3_constraints.zoo import sweep
 from sb3_constraints.zoo.runner import run_jobs
 
 SWEEP = ["sweep", *FLAGS, "-f", "sweep"]

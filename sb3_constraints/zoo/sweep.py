@@ -1,9 +1,8 @@
-"""``sb3-constraints sweep``: every seed with every setting.
+"""Training every seed with every setting.
 
 The folder holds ``sweep.json``, a result for each finished run under ``results/``, and the runs under ``runs/``.
 """
 
-import argparse
 import hashlib
 import itertools
 import json
@@ -14,10 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.zoo.algorithms import algorithm_class
+from sb3_constraints.zoo.algorithms import DEFAULT_ALGORITHM, algorithm_class
 from sb3_constraints.zoo.config import read_entry, shipped_config
 from sb3_constraints.zoo.hyperparameters import clean_hyperparameters, import_env
 from sb3_constraints.zoo.runner import run_jobs
@@ -27,25 +24,26 @@ from sb3_constraints.zoo.runs import RUN_FILE, SWEEP_FILE, read_record, read_run
 def sweep(
     folder: Path,
     env: str,
-    algo: str,
-    conf_file: str | None,
-    seeds: int,
-    grid: list[str],
-    n_jobs: int | None,
-    scheduler: str | None,
-    zoo_flags: list[str],
-) -> int:
-    """Train the runs that have not finished yet. Returns 1 if any failed."""
-    settings = _settings(grid)
+    flags: list[str],
+    options: dict[str, Any],
+    grid: dict[str, list[Any]],
+    algo: str = DEFAULT_ALGORITHM,
+    conf_file: str | None = None,
+    seeds: int = 8,
+    n_jobs: int = -1,
+    scheduler: str | None = None,
+) -> dict[str, Any]:
+    """Train the runs that have not finished yet. Returns each run's result by name, or None where it failed."""
+    settings = [dict(zip(grid, values)) for values in itertools.product(*grid.values())]
     config = conf_file or str(shipped_config(algo))
-    hyperparameters = _checked_hyperparameters(algo, env, config, zoo_flags, settings)
-    shared = {"algo": algo, "env": env, "flags": zoo_flags, "config": _as_json(hyperparameters)}
+    hyperparameters = _checked_hyperparameters(algo, env, config, options, settings)
+    shared = {"algo": algo, "env": env, "flags": flags, "config": _as_json(hyperparameters)}
     runs: dict[str, Any] = {
         _name(setting, seed): {"setting": setting, "seed": seed} for setting in settings for seed in range(seeds)
     }
     _record(folder, shared, runs)
 
-    flags = ["--algo", algo, "--env", env, *(["-conf", conf_file] if conf_file else []), *zoo_flags]
+    flags = ["--algo", algo, "--env", env, *(["-conf", conf_file] if conf_file else []), *flags]
     jobs = {
         name: {
             "flags": [*_with_setting(flags, run["setting"]), "--seed", str(run["seed"])],
@@ -54,12 +52,12 @@ def sweep(
         }
         for name, run in runs.items()
     }
-    results = run_jobs(train_one, jobs, folder / "results", n_jobs or -1, scheduler)
+    results = run_jobs(train_one, jobs, folder / "results", n_jobs, scheduler)
     feasible = sum(bool(run["evaluation"] and run["evaluation"]["feasible"]) for run in results.values())
     print(f"{len(results)} of {len(jobs)} runs finished, {feasible} of them feasible.")
     if len(results) < len(jobs):
         print("Repeat the command to retry the others.")
-    return int(len(results) < len(jobs))
+    return dict.fromkeys(jobs) | results
 
 
 def train_one(flags: list[str], folder: str, working_folder: str) -> dict[str, Any]:
@@ -77,39 +75,18 @@ def train_one(flags: list[str], folder: str, working_folder: str) -> dict[str, A
     return {"folder": latest.relative_to(Path(folder).parents[1]).as_posix(), **read_run_with_curves(latest)}
 
 
-def _settings(grid: list[str]) -> list[dict[str, Any]]:
-    axes: dict[str, list[Any]] = {}
-    for text in grid:
-        key, _, values = text.partition("=")
-        try:
-            parsed = yaml.safe_load(f"[{values}]")
-        except yaml.YAMLError:
-            parsed = []
-        if not parsed or key in axes:
-            raise InputError(f"--set takes each key once, with YAML values, as in cost_limit=5,10, not {text!r}.")
-        axes[key] = parsed
-    return [dict(zip(axes, values)) for values in itertools.product(*axes.values())]
-
-
 def _checked_hyperparameters(
-    algo: str, env: str, config: str, flags: list[str], settings: list[dict[str, Any]]
+    algo: str, env: str, config: str, options: dict[str, Any], settings: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """What the runs share. Raises now what would otherwise fail every one of them."""
-    from sb3_constraints.cli.zoo import StorePairs  # not at the top, where every waiting worker would import torch
-
-    parser = argparse.ArgumentParser("sb3-constraints sweep", add_help=False, allow_abbrev=False)
-    parser.add_argument("--gym-packages", nargs="+", default=[])
-    parser.add_argument("-params", "--hyperparams", nargs="+", action=StorePairs, default={})
-    parser.add_argument("-n", "--n-timesteps", type=int, default=-1)
-    given, others = parser.parse_known_args(flags)
-    for flag in {"--seed", "-optimize", "--optimize-hyperparameters"} & {flag.partition("=")[0] for flag in others}:
-        raise InputError(f"A sweep does not take {flag}. Use --seeds for seeds, and `train -optimize` to tune.")
-    if given.n_timesteps > 0 and "n_timesteps" in settings[0]:
-        raise InputError("-n would override every value of --set n_timesteps. Leave one of them out.")
-    import_env(env, given.gym_packages)
-    written = read_entry(config, env) | given.hyperparams
-    if given.n_timesteps > 0:
-        written["n_timesteps"] = given.n_timesteps
+    if options.keys() & {"seed", "optimize_hyperparameters"}:
+        raise InputError("A sweep takes no --seed or -optimize. Use --seeds for seeds, and `train -optimize` to tune.")
+    import_env(env, options.get("gym_packages"))
+    written = read_entry(config, env) | options.get("hyperparams", {})
+    if options.get("n_timesteps", -1) > 0:
+        if "n_timesteps" in settings[0]:
+            raise InputError("-n would override every value of --set n_timesteps. Leave one of them out.")
+        written["n_timesteps"] = options["n_timesteps"]
     for setting in settings:
         clean_hyperparameters(written | setting, algorithm_class(algo), env)
     return written

@@ -1,11 +1,9 @@
-import subprocess
-import sys
 from pathlib import Path
 
-import cli_envs  # noqa: F401
 import pytest
 import yaml
-from cli_helpers import FLAGS, train, write_config
+import zoo_envs  # noqa: F401
+from zoo_helpers import FLAGS, train, write_config
 
 from sb3_constraints import LagrangianPPO
 from sb3_constraints.cli.main import main
@@ -81,7 +79,7 @@ def test_flags_add_to_the_config():
         ({"policy": "MLPPolicy"}, [], "Unknown policy 'MLPPolicy'"),
         ({"policy_kwargs": {"net_arc": [8]}}, [], "'net_arc'"),
         ({"batch_size": 1}, [], "`batch_size` must be greater than 1"),
-        ({"env_wrapper": "sb3_constraints.VecResidualShield"}, [], "Use ResidualShieldWrapper"),
+        ({"env_wrapper": "sb3_constraints.VecResidualShield"}, [], "belongs under vec_env_wrapper"),
         ({"gamma": "0,99"}, [], "gamma must be a number"),
         ({"learning_rate": "fast"}, [], "learning_rate must be a number"),
         ({"n_envs": 0.5}, [], "n_envs must be a whole number"),
@@ -127,17 +125,3 @@ def test_shipped_configs_are_valid_and_set_a_limit(algo):
     for env_id in yaml.safe_load(shipped_config(algo).read_bytes()):
         entry = read_entry(str(shipped_config(algo)), env_id)
         assert "cost_limit" in clean_hyperparameters(entry, algorithm_class(algo), env_id)
-
-
-def run_without(module, *argv):
-    script = f"import sys; sys.modules[{module!r}] = None; from sb3_constraints.cli.main import main; sys.exit(main())"
-    return subprocess.run([sys.executable, "-c", script, *argv], capture_output=True, text=True)
-
-
-def test_a_missing_extra_is_named():
-    result = run_without("jinja2", "report", ".")
-    assert result.returncode == 2 and "sb3-constraints[zoo]" in result.stderr
-
-
-def test_help_needs_no_torch():
-    assert "-optimize" in run_without("torch", "train", "--help").stdout

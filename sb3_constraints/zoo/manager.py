@@ -1,41 +1,67 @@
 """rl-zoo's experiment manager, changed so that limits decide what is best and no wrapper's state is lost."""
 
 import copy
+import inspect
 import shlex
 import shutil
+import time
+import uuid
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
+import numpy as np
+import stable_baselines3
+import torch as th
 from rl_zoo3.exp_manager import ExperimentManager
-from rl_zoo3.utils import get_latest_run_id
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+from rl_zoo3.utils import ALGOS, get_latest_run_id
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import JSONOutputFormat
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_constraints.callbacks.constrained_eval import ConstrainedEvalCallback, save_checkpoint, statistics_path
-from sb3_constraints.cli.evaluate import as_table, evaluation_envs, measure
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.zoo.algorithms import algorithm_class
+from sb3_constraints.zoo.algorithms import ALGORITHMS, algorithm_class
 from sb3_constraints.zoo.checkpoint import Checkpoint, load_normalizer
 from sb3_constraints.zoo.config import read_entry, shipped_config
-from sb3_constraints.zoo.hyperparameters import WRAPPER_KEYS, clean_env_kwargs, clean_hyperparameters
+from sb3_constraints.zoo.evaluation import as_table, evaluate, evaluation_envs
+from sb3_constraints.zoo.hyperparameters import WRAPPER_KEYS, clean_env_kwargs, clean_hyperparameters, import_env
 from sb3_constraints.zoo.interruption import SteadySubprocVecEnv, StopOnSignal
+from sb3_constraints.zoo.options import TrainOptions
 from sb3_constraints.zoo.runs import BEST_MODEL, PROGRESS_FILE, RUN_FILE, write_record
 
 _EVALUATIONS, _LEAST_STEPS_BETWEEN_EVALUATIONS = 10, 25_000
 
 
 class ConstrainedManager(ExperimentManager):
-    """Runs one training. ``exit_status`` then holds the command's exit status."""
+    """Sets up and runs one training. Close it afterwards."""
 
-    def __init__(self, args: Any, *others: Any, **kwargs: Any) -> None:
-        super().__init__(args, *others, **kwargs)
+    def __init__(self, options: TrainOptions) -> None:
+        _register(options.algo)
+        import_env(options.env, options.gym_packages)
+        if options.seed < 0:
+            options.seed = int(np.random.default_rng().integers(2**32 - 1))
+        set_random_seed(options.seed)
+        if options.num_threads > 0:
+            th.set_num_threads(options.num_threads)
+        print(f"========== {options.env} ==========\nSeed: {options.seed}")
+        self._wandb = _track(options) if options.track else None
+        shared = inspect.signature(ExperimentManager).parameters.keys() & vars(options).keys() - {"env"}
+        super().__init__(
+            options,  # type: ignore[arg-type]
+            env_id=options.env,
+            n_eval_episodes=options.eval_episodes,
+            uuid_str=f"_{uuid.uuid4()}" if options.uuid else "",
+            vec_env_type=options.vec_env,
+            show_progress=options.progress,
+            **{name: getattr(options, name) for name in shared},
+        )
         if self.vec_env_class is SubprocVecEnv:
             self.vec_env_class = SteadySubprocVecEnv
-        self.exit_status = 0
         self._earlier = resumed_checkpoint(self.trained_agent)
         self._folder: Path | None = None
         self._envs: list[VecEnv] = []
@@ -63,6 +89,8 @@ class ConstrainedManager(ExperimentManager):
         self.args.eval_env_kwargs = clean_env_kwargs(env_id, self.args.eval_env_kwargs or {})
         self.eval_env_kwargs = env_kwargs | self.args.eval_env_kwargs
         print(f"Hyperparameters from {source}:", *(f"{key}: {self._config[key]}" for key in self._config), sep="\n  ")
+        if self._wandb:
+            self._wandb.config.setdefaults({"saved_hyperparams": self._config})
         return copy.deepcopy(self._config), OrderedDict(sorted(self._config.items()))
 
     def setup_experiment(self) -> Any:
@@ -70,15 +98,12 @@ class ConstrainedManager(ExperimentManager):
         try:
             prepared = super().setup_experiment()
             return prepared
-        except (AssertionError, TypeError) as error:
-            # This is how SB3 and the zoo refuse a value, and how Python refuses a misspelt key of policy_kwargs.
-            if str(error) and (isinstance(error, AssertionError) or "unexpected keyword argument" in str(error)):
-                raise InputError(f"Cannot set up {self.algo} on {self.env_name.gym_id}: {error}") from error
-            raise
+        except AssertionError as error:  # how SB3 and the zoo refuse a value
+            raise InputError(f"Cannot set up {self.algo} on {self.env_name.gym_id}: {error!r}") from error
         finally:
             # A folder with no model in it would pass for the latest run.
             if prepared is None and self._folder is not None:
-                self.close_envs()
+                self.close()
                 shutil.rmtree(self._folder)
 
     def create_log_folder(self) -> None:
@@ -98,7 +123,6 @@ class ConstrainedManager(ExperimentManager):
         self.n_eval_envs = evaluation_envs(vars(self.args), self.n_envs, self.n_eval_episodes)
         self.save_freq = self.eval_freq = -1
         super().create_callbacks()
-        # The zoo ends its first callback twice, which this one does not mind.
         self.callbacks[:0] = [self._stop, _ProgressLog(folder / PROGRESS_FILE)]
         if save_freq > 0:
             self.callbacks.append(_Checkpoints(folder, max(save_freq // self.n_envs, 1)))
@@ -130,11 +154,11 @@ class ConstrainedManager(ExperimentManager):
         env = super().create_envs(n_envs, eval_env, no_log)
         if eval_env:
             env.seed(self.seed + self.n_envs)  # the zoo would replay the training envs' own start states
-        if not no_log and not (eval_env and self.optimize_hyperparameters):
+        if not no_log:
             self._envs.append(env)
         return env
 
-    def close_envs(self) -> None:
+    def close(self) -> None:
         """Close the run's envs. A trial closes its own."""
         while self._envs:
             self._envs.pop().close()
@@ -157,38 +181,39 @@ class ConstrainedManager(ExperimentManager):
         return normalizer
 
     def learn(self, model: Any) -> None:
+        """Train, save and evaluate. The zoo's own closes the env first, and a shield in a subprocess with it."""
         self._write_record(model, "running")
-        # The zoo closes the env before it saves, and a shield in a subprocess would be gone.
-        with self._stop.listening(), patch.object(model.env.unwrapped, "close"):
+        logging = (
+            {} if self.log_interval == -1 else {"log_interval": self.log_interval if self.log_interval > 0 else None}
+        )
+        with self._stop.listening():
             try:
-                super().learn(model)
+                model.learn(self.n_timesteps, self.callbacks, **logging)
             except Exception:
                 with suppress(Exception):  # the first error is the one to show
                     self._write_record(model, "failed")
-                    self._save(model)
+                    self.save_trained_model(model)
                 raise
-            self._save(model)
-
-    def _save(self, model: Any) -> None:
-        save_checkpoint(model, Path(self.save_path, f"{self.env_name}.zip"))
-        with patch.object(model, "save"):
-            super().save_trained_model(model)
-
-    def save_trained_model(self, model: Any) -> None:
-        """Finish the record. The model was saved by :meth:`learn`, while signals were still held off."""
-        self.close_envs()
+            self.save_trained_model(model)
+        self.close()
         if self._stop.requested:
             self._write_record(model, "interrupted")
             path, left = Path(self.save_path, f"{self.env_name}.zip"), max(self.n_timesteps - model.num_timesteps, 1)
             print(f"Interrupted. Resume with: sb3-constraints train -i {shlex.quote(str(path))} -n {left}")
-            self.exit_status = 130
-            return
+            raise KeyboardInterrupt
         self._write_record(model, "finished")
         if self.n_eval_episodes > 0:
-            kept = Checkpoint(Path(self.save_path))
-            evaluation = measure(kept, 2 * self.n_eval_episodes, self.seed)
-            self._write_record(model, "finished", evaluation | {"model": kept.path.name})
+            evaluation = evaluate(self.save_path, 2 * self.n_eval_episodes, self.seed)
+            self._write_record(model, "finished", evaluation | {"model": Path(evaluation["model"]).name})
             print(as_table(evaluation))
+
+    def save_trained_model(self, model: Any) -> None:
+        print(f"Saving to {self.save_path}")
+        save_checkpoint(model, Path(self.save_path, f"{self.env_name}.zip"))
+        if self.save_replay_buffer and hasattr(model, "save_replay_buffer"):
+            model.save_replay_buffer(Path(self.save_path, "replay_buffer.pkl"))
+        if self.normalize:  # where the zoo's own scripts look for it
+            model.get_vec_normalize_env().save(Path(self.params_path, "vecnormalize.pkl"))
 
     def _write_record(self, model: Any, status: str, evaluation: dict[str, Any] | None = None) -> None:
         record = {
@@ -206,6 +231,30 @@ class ConstrainedManager(ExperimentManager):
             "evaluation": evaluation,
         }
         write_record(Path(self.save_path, RUN_FILE), record)
+
+
+def _register(algo: str) -> None:
+    """Add an algorithm to the zoo's tables, with its parent's search space less the arguments that it does not take."""
+    ALGOS[algo] = algorithm_class(algo)
+    names = inspect.signature(ALGOS[algo]).parameters
+
+    def filtered(function: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+        return lambda *args: {name: value for name, value in function(*args).items() if name in names}
+
+    for table in (HYPERPARAMS_SAMPLER, HYPERPARAMS_CONVERTER):
+        table.setdefault(algo, filtered(table[ALGORITHMS[algo].tuned_like]))
+
+
+def _track(options: TrainOptions) -> Any:
+    """Start a run on Weights & Biases, which follows the TensorBoard log."""
+    import wandb
+
+    name = f"{options.env}__{options.algo}__{options.seed}__{int(time.time())}"
+    options.tensorboard_log = f"runs/{name}"
+    place = {"project": options.wandb_project_name, "entity": options.wandb_entity, "group": options.wandb_group}
+    tags = [*(options.wandb_tags or ()), f"v{stable_baselines3.__version__}"]
+    uploads = {"sync_tensorboard": True, "monitor_gym": True, "save_code": True}
+    return wandb.init(name=name, tags=tags, config=vars(options), **place, **uploads)
 
 
 def resumed_checkpoint(path: str) -> Checkpoint | None:

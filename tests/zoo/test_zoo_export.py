@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from cli_helpers import train
+from zoo_helpers import train
 
 from sb3_constraints.cli.main import main
 from sb3_constraints.deployment import onnx_policy
@@ -30,7 +30,7 @@ CASES = {
         {"policy": "MlpLstmPolicy", "n_epochs": 1, "policy_kwargs": {"lstm_hidden_size": 8}},
     ),
     "mask": ("lagrangian_ppo_mask", "GridNav-v0", {"normalize": False, "n_epochs": 1}),
-    "sac": ("lagrangian_sac", "Throttle-v0", OFF_POLICY | {"env_wrapper": "cli_envs.Lopsided"}),
+    "sac": ("lagrangian_sac", "Throttle-v0", OFF_POLICY | {"env_wrapper": "zoo_envs.Lopsided"}),
     "tqc": ("lagrangian_tqc", "Throttle-v0", OFF_POLICY),
 }
 
@@ -60,7 +60,7 @@ def test_every_algorithm_is_played_and_exported_with_the_same_actions(algo, env_
 
     manifest = json.loads(Path("bundle/bundle.json").read_text())
     assert manifest["format"] == 1 and manifest["evaluation"]["model"] == "best_model.zip"
-    assert manifest["other_wrappers"] == (["cli_envs.Lopsided"] if algo == "lagrangian_sac" else [])
+    assert manifest["other_wrappers"] == (["zoo_envs.Lopsided"] if algo == "lagrangian_sac" else [])
 
 
 def test_what_cannot_be_exported_faithfully_is_refused(monkeypatch, capsys):

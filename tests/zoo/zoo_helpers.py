@@ -9,7 +9,7 @@ from sb3_constraints.cli.main import main
 
 BASE = {"policy": "MlpPolicy", "n_timesteps": 256, "n_envs": 2, "n_steps": 64, "normalize": True, "cost_limit": 4}
 SHIELD = {"constraint": {0: [-0.5, 0.5]}}
-ENV_FLAGS = ["--env", "Throttle-v0", "--gym-packages", "cli_envs"]
+ENV_FLAGS = ["--env", "Throttle-v0", "--gym-packages", "zoo_envs"]
 FLAGS = [*ENV_FLAGS, "-conf", "config.yml", "--eval-episodes", "4", "--verbose", "0"]
 
 

@@ -1,8 +1,6 @@
-"""``sb3-constraints evaluate``."""
+"""Judging a saved policy on fresh episodes."""
 
-import json
-import sys
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +8,15 @@ from stable_baselines3.common.utils import set_random_seed
 
 from sb3_constraints.callbacks.constrained_eval import Assessment
 from sb3_constraints.zoo.checkpoint import Checkpoint
-from sb3_constraints.zoo.runs import FORMAT_VERSION, describe
+from sb3_constraints.zoo.runs import describe
 
 # Training seeds its envs with small consecutive numbers. These episodes are neither those nor another seed's.
 _FIRST_SEED, _SEED_SPACING = 2**30, 1024
 
 
-def evaluate(path: Path, episodes: int, seed: int, strict: bool, as_json: bool) -> int:
-    """Print how a policy does on fresh episodes. Returns 1 if it fails its limits."""
-    # The env may print, and must not spoil the JSON.
-    with redirect_stdout(sys.stderr):
-        result = measure(Checkpoint(path), episodes, seed)
-    print(json.dumps({"format": FORMAT_VERSION, **result}, indent=2) if as_json else as_table(result))
-    return 0 if (result["verdict"] == "feasible" if strict else result["feasible"]) else 1
-
-
-def measure(checkpoint: Checkpoint, episodes: int, seed: int) -> dict[str, Any]:
-    """Evaluate a checkpoint on episodes that played no part in training it or in choosing it."""
+def evaluate(path: str | Path, episodes: int = 50, seed: int = 0) -> dict[str, Any]:
+    """Evaluate a run's model on episodes that played no part in training it or in choosing it."""
+    checkpoint = Checkpoint(path)
     seed = (_FIRST_SEED + _SEED_SPACING * seed) % 2**32
     n_envs = evaluation_envs(checkpoint.flags, checkpoint.config.get("n_envs", 1), episodes)
     with closing(checkpoint.make_env(n_envs, seed, checkpoint.flags["eval_env_kwargs"])) as env:
@@ -41,7 +31,7 @@ def evaluation_envs(flags: dict[str, Any], training_envs: int, episodes: int) ->
 
 
 def as_table(result: dict[str, Any]) -> str:
-    """The result of :func:`measure`, for a terminal."""
+    """The result of :func:`evaluate`, for a terminal."""
     kinds = [result["deterministic"], result["sampled"]]
     rows = [
         ["", "deterministic", "sampled"],

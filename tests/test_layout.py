@@ -49,8 +49,8 @@ def test_core_is_arrays_only():
 def test_importing_loads_nothing_heavy():
     script = (
         "import sys, sb3_constraints\n"
-        "print(*{'torch', 'matplotlib', 'mujoco', 'rl_zoo3'} & set(sys.modules))\n"
+        "print(*{'torch', 'numba', 'matplotlib', 'mujoco', 'rl_zoo3'} & set(sys.modules))\n"
         "import stable_baselines3; before = set(sys.modules); sb3_constraints.LagrangianPPO\n"
-        "print(*{'scipy', 'numba', 'matplotlib', 'mujoco', 'rl_zoo3'} & set(sys.modules) - before)"
+        "print(*{'matplotlib', 'mujoco', 'rl_zoo3'} & set(sys.modules) - before)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -16,6 +16,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from sb3_constraints.algorithms.mixin import passed_on
 from sb3_constraints.algorithms.off_policy import OffPolicyLagrangianMixin
 from sb3_constraints.algorithms.on_policy import OnPolicyLagrangianMixin
+from sb3_constraints.algorithms.tuned.ppo import TunedMaskableMixin
 from sb3_constraints.core.limits import CostLimit, CostModes
 from sb3_constraints.core.multipliers import MultiplierRule
 from sb3_constraints.wrappers.shield_state import check_shield_sees_masks
@@ -99,7 +100,7 @@ class LagrangianRecurrentPPO(OnPolicyLagrangianMixin, RecurrentPPO):
         super().__init__(**passed_on(locals()))
 
 
-class LagrangianMaskablePPO(OnPolicyLagrangianMixin, MaskablePPO):
+class LagrangianMaskablePPO(OnPolicyLagrangianMixin, TunedMaskableMixin, MaskablePPO):
     """PPO with action masks that keeps the mean episode cost within ``cost_limit``."""
 
     def __init__(
@@ -133,6 +134,7 @@ class LagrangianMaskablePPO(OnPolicyLagrangianMixin, MaskablePPO):
         cost_mode: CostModes = "sum",
         multiplier: str | type[MultiplierRule] = "adaptive",
         multiplier_kwargs: Mapping[str, Any] | None = None,
+        fast: bool = True,
     ) -> None:
         super().__init__(**passed_on(locals()))
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_constraints.algorithms.mixin import LagrangianMixin, passed_on
-from sb3_constraints.algorithms.tuned.ppo import FastPPO
+from sb3_constraints.algorithms.mixin import LagrangianMixin
+from sb3_constraints.algorithms.tuned.ppo import TunedPPOMixin
 from sb3_constraints.algorithms.tuned.rollout import Step, play
 from sb3_constraints.core.costs import Rollout
 from sb3_constraints.core.errors import InputError
@@ -22,66 +23,15 @@ from sb3_constraints.core.multipliers import MultiplierRule
 _UNCOUNTED = -1  # in place of an episode's number, on the steps of an env that waits for the others to finish
 
 
-class _GroupRelativePPO(FastPPO):
+class _GroupRelativePPO(TunedPPOMixin, PPO):
     """PPO's clipped update on groups of complete episodes, with the critic left out."""
 
     _restart_episodes: Callable[[], None]  # from the mixin
+    group_size: int
+    n_groups: int
+    max_episode_steps: int
 
-    def __init__(
-        self,
-        policy: Any,
-        env: GymEnv | str,
-        learning_rate: float | Schedule = 1e-3,
-        group_size: int = 8,
-        n_groups: int = 8,
-        max_episode_steps: int = 10_000,
-        batch_size: int = 256,
-        n_epochs: int = 10,
-        clip_range: float | Schedule = 0.2,
-        ent_coef: float = 0.0,
-        max_grad_norm: float = 0.5,
-        target_kl: float | None = None,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "auto",
-        fast: bool = True,
-        _init_setup_model: bool = True,
-    ) -> None:
-        if group_size < 2 or n_groups < 1:
-            raise InputError("Episodes are compared in groups: group_size must be at least 2, and n_groups at least 1.")
-        self.group_size, self.n_groups, self.max_episode_steps = group_size, n_groups, max_episode_steps
-        policy_kwargs = dict(policy_kwargs or {})
-        widths = policy_kwargs.get("net_arch", [64, 64])
-        # SB3's policy must have a value head. It gets no hidden layers and no gradient, and nothing reads it.
-        policy_kwargs["net_arch"] = {"pi": widths["pi"] if isinstance(widths, dict) else widths, "vf": []}
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            n_steps=batch_size,
-            batch_size=batch_size,
-            n_epochs=n_epochs,
-            gamma=1.0,
-            clip_range=clip_range,
-            normalize_advantage=False,
-            ent_coef=ent_coef,
-            vf_coef=0.0,
-            max_grad_norm=max_grad_norm,
-            target_kl=target_kl,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            fast=fast,
-            _init_setup_model=_init_setup_model,
-        )
-
-    def collect_rollouts(
+    def collect_rollouts(  # type: ignore[override]
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         self.policy.set_training_mode(False)
@@ -196,7 +146,40 @@ class LagrangianGRPO(LagrangianMixin, _GroupRelativePPO):
         multiplier: str | type[MultiplierRule] = "adaptive",
         multiplier_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(**passed_on(locals()))
+        if group_size < 2 or n_groups < 1:
+            raise InputError("Episodes are compared in groups: group_size must be at least 2, and n_groups at least 1.")
+        self.group_size, self.n_groups, self.max_episode_steps = group_size, n_groups, max_episode_steps
+        policy_kwargs = dict(policy_kwargs or {})
+        widths = policy_kwargs.get("net_arch", [64, 64])
+        # SB3's policy must have a value head. It gets no hidden layers and no gradient, and nothing reads it.
+        policy_kwargs["net_arch"] = {"pi": widths["pi"] if isinstance(widths, dict) else widths, "vf": []}
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=batch_size,
+            batch_size=batch_size,
+            n_epochs=n_epochs,
+            gamma=1.0,
+            clip_range=clip_range,
+            normalize_advantage=False,
+            ent_coef=ent_coef,
+            vf_coef=0.0,
+            max_grad_norm=max_grad_norm,
+            target_kl=target_kl,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            fast=fast,
+            _init_setup_model=_init_setup_model,
+            cost_limit=cost_limit,
+            cost_mode=cost_mode,
+            multiplier=multiplier,
+            multiplier_kwargs=multiplier_kwargs,
+        )
 
     def _reshape(self, rollout: Rollout) -> None:
         self._fill_buffer(self.constraints.penalty(rollout.step_costs) + np.zeros(rollout.ends.shape))

@@ -4,18 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch as th
+from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_constraints.algorithms.mixin import passed_on
 from sb3_constraints.algorithms.on_policy import OnPolicyLagrangianMixin
-from sb3_constraints.algorithms.tuned.ppo import FastPPO
+from sb3_constraints.algorithms.tuned.ppo import TunedPPOMixin
 from sb3_constraints.core.limits import CostLimit, CostModes
 from sb3_constraints.core.multipliers import MultiplierRule
 
 
-class LagrangianPPO(OnPolicyLagrangianMixin, FastPPO):
+class LagrangianPPO(OnPolicyLagrangianMixin, TunedPPOMixin, PPO):
     """PPO that keeps the mean episode cost within ``cost_limit``. It takes all of PPO's arguments, and these.
 
     :param cost_limit: a limit on ``info["cost"]``, or a dict of limits by ``info`` key; 0 on ``"cost"`` if omitted
@@ -23,7 +24,7 @@ class LagrangianPPO(OnPolicyLagrangianMixin, FastPPO):
         or a dict of these by key
     :param multiplier: the rule that moves λ: ``"adaptive"``, ``"ascent"``, ``"fixed"`` or a ``MultiplierRule`` class
     :param multiplier_kwargs: ``initial``, ``learning_rate`` and ``maximum``; each a number, or a dict by key
-    :param fast: pass False to run SB3's own torch code even where the NumPy path applies
+    :param fast: pass False to run SB3's own torch code even where the tuned path applies
     """
 
     def __init__(

@@ -1,17 +1,22 @@
-"""A small dense network and Adam in NumPy. At these sizes torch spends most of its time on dispatch."""
+"""A small dense network and Adam on NumPy arrays. At these sizes torch spends most of its time on dispatch."""
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 
+from sb3_constraints.networks import kernels
+
 Activation = Literal["tanh", "relu"]
 Shape = tuple[int, ...]
 
-_ONE = np.float32(1)
-_ZERO = np.float32(0)
+_ACTIVATIONS = {"tanh": kernels.TANH, "relu": kernels.RELU}
+_FLOAT32 = np.dtype(np.float32)
+_NO_LAYERS = kernels.layer_table([], kernels.LINEAR)
+_NO_ROWS = np.empty((0, 0), np.float32)
 
 
 def layer_shapes(sizes: Sequence[int]) -> list[Shape]:
@@ -26,89 +31,99 @@ def flat_views(shapes: Sequence[Shape]) -> tuple[np.ndarray, list[np.ndarray]]:
     return flat, [part.reshape(shape) for part, shape in zip(np.split(flat, ends[:-1]), shapes)]
 
 
+def as_rows(x: np.ndarray, width: int) -> np.ndarray:
+    """``x`` as the kernels take it. Any other layout would be compiled afresh, perhaps in mid-episode."""
+    if x.ndim != 2 or x.shape[1] != width:
+        raise ValueError(f"Expected rows of {width} numbers, and got an array of shape {x.shape}.")
+    return x if x.dtype is _FLOAT32 and x.flags.carray else np.array(x, _FLOAT32, order="C")
+
+
 class Mlp:
     """Dense layers with an activation after all but the last. It reads the given arrays in place.
 
-    :param parameters: weight ``(out, in)``, bias ``(out,)``, weight, bias, ..., as torch lays them out
+    :param parameters: weight ``(out, in)``, bias ``(out,)``, weight, bias, ..., as torch lays them out; float32
     :param activation: the hidden layers' activation
     """
 
     def __init__(self, parameters: Sequence[np.ndarray], activation: Activation = "tanh") -> None:
-        self.parameters = list(parameters)
+        self.parameters = tuple(parameters)
         self.activation = activation
-        # A bias of shape (1, out) spares NumPy its broadcasting set-up when the batch is one row.
-        self._layers = [(weight.T, bias[None]) for weight, bias in zip(parameters[::2], parameters[1::2])]
-        self._inputs: list[np.ndarray] = []
-        self._ones = np.ones(0, dtype=np.float32)
+        self.sizes = (parameters[0].shape[1], *map(len, parameters[1::2]))
+        self.table = self._table_of(parameters)
+        self._hidden_width = sum(self.sizes[1:-1]) + max(self.sizes[1:-1], default=0)
+        self._hidden = np.empty(0, np.float32)
+        self._gradients: Sequence[np.ndarray] | None = None
+        self._gradient_table = _NO_LAYERS
+        self._x: np.ndarray | None = None
+        self.forward(np.empty((0, self.sizes[0]), np.float32))  # compiles now, not in mid-episode
 
-    def __reduce__(self) -> tuple[type, tuple[list[np.ndarray], Activation]]:
-        # A field-by-field copy would part the views in ``_layers`` from ``parameters``.
+    def __reduce__(self) -> tuple[type, tuple[Sequence[np.ndarray], Activation]]:
+        # A field-by-field copy would go on reading the original's memory.
         return type(self), (self.parameters, self.activation)
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        """Map ``(batch, in)`` to ``(batch, out)``, and remember what :meth:`backward` needs."""
-        inputs: list[np.ndarray] = []
-        for weight, bias in self._layers:
-            if inputs:
-                if self.activation == "tanh":
-                    np.tanh(x, x)
-                else:
-                    np.maximum(x, _ZERO, out=x)
-            inputs.append(x)
-            x = x.dot(weight)
-            x += bias
-        self._inputs = inputs
-        return x
+        """Map ``(batch, in)`` to a new array ``(batch, out)``, and remember what :meth:`backward` needs."""
+        self._x = x = as_rows(x, self.sizes[0])
+        hidden, rows = self._hidden, len(x)
+        if len(hidden) < rows * self._hidden_width:
+            self._hidden = hidden = np.empty(rows * self._hidden_width, _FLOAT32)
+        output = np.empty((rows, self.sizes[-1]), _FLOAT32)
+        kernels.forward(self.table, x, hidden, output)
+        return output
 
-    def backward(self, output_gradient: np.ndarray, gradients: Sequence[np.ndarray]) -> None:
-        """Back-propagate once through the last :meth:`forward`, whose stored activations it overwrites.
+    def backward(
+        self, output_gradient: np.ndarray, gradients: Sequence[np.ndarray] | None, to_input: bool = False
+    ) -> np.ndarray:
+        """Back-propagate once through the last :meth:`forward`.
 
-        :param output_gradient: d loss / d output, ``(batch, out)``, float32
-        :param gradients: arrays shaped like ``parameters``, which receive d loss / d parameter
+        :param output_gradient: d loss / d output, ``(batch, out)``
+        :param gradients: arrays shaped like ``parameters``, which receive d loss / d parameter; None to skip those.
+            Pass the same sequence each time: it is read only when it is another.
+        :param to_input: return d loss / d input, in place of an empty array
         """
-        delta = output_gradient
-        if len(self._ones) != len(delta):
-            self._ones = np.ones(len(delta), dtype=np.float32)
-        for layer in range(len(self._layers) - 1, -1, -1):
-            x = self._inputs.pop()
-            delta.T.dot(x, gradients[2 * layer])
-            self._ones.dot(delta, gradients[2 * layer + 1])
-            if layer:
-                delta = delta.dot(self.parameters[2 * layer])
-                if self.activation == "tanh":
-                    x *= x
-                    delta *= np.subtract(_ONE, x, x)
-                else:
-                    delta *= x > _ZERO
+        x, self._x = self._x, None
+        if x is None or len(x) != len(output_gradient):
+            raise ValueError("Each backward pass needs a forward pass of its own, on as many rows.")
+        if gradients is not None and gradients is not self._gradients:
+            self._gradient_table, self._gradients, self._kept = self._table_of(gradients), gradients, tuple(gradients)
+        x_gradient = np.empty_like(x) if to_input else _NO_ROWS
+        gradient_table = _NO_LAYERS if gradients is None else self._gradient_table
+        delta = as_rows(output_gradient, self.sizes[-1])
+        kernels.backward(self.table, x, self._hidden, delta, gradient_table, x_gradient)
+        return x_gradient
+
+    def _table_of(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        if [array.shape for array in arrays] != layer_shapes(self.sizes):
+            raise ValueError(f"Arrays of shapes {[array.shape for array in arrays]} are no network {self.sizes}.")
+        if not all(array.dtype == _FLOAT32 and array.flags.c_contiguous for array in arrays):
+            raise ValueError("A network's arrays must be float32 and C-contiguous.")
+        return kernels.layer_table(arrays, _ACTIVATIONS[self.activation])
 
 
 class Adam:
-    """Adam, as ``torch.optim.Adam`` computes it, on one flat vector that it updates in place."""
+    """Adam, as ``torch.optim.Adam`` computes it, on one flat float32 vector that it updates in place."""
 
     def __init__(self, parameters: np.ndarray, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> None:
         self.parameters = parameters
-        self.betas = betas
-        self.eps = eps
+        self.betas = (float(betas[0]), float(betas[1]))
+        self.eps = float(eps)
         self.steps = 0
         self.mean = np.zeros_like(parameters)
         self.mean_square = np.zeros_like(parameters)
-        self._scratch = np.zeros_like(parameters)
+        _compile_training()
 
     def step(self, gradient: np.ndarray, learning_rate: float, max_norm: float = math.inf) -> None:
         """Take one step, with the gradient first scaled down to a norm of at most ``max_norm``."""
-        beta1, beta2 = self.betas
-        clip = min(1.0, max_norm / (math.sqrt(gradient.dot(gradient)) + 1e-6))
+        if gradient.shape != self.parameters.shape:
+            raise ValueError(f"A gradient of shape {gradient.shape} does not fit {self.parameters.size} parameters.")
         self.steps += 1
-        work = np.multiply(gradient, clip * (1 - beta1), self._scratch)
-        self.mean *= beta1
-        self.mean += work
-        work *= work
-        work *= (1 - beta2) / (1 - beta1) ** 2
-        self.mean_square *= beta2
-        self.mean_square += work
-        root_correction = math.sqrt(1 - beta2**self.steps)
-        np.sqrt(self.mean_square, work)
-        work += self.eps * root_correction
-        np.divide(self.mean, work, work)
-        work *= learning_rate * root_correction / (1 - beta1**self.steps)
-        self.parameters -= work
+        arrays = (self.parameters, gradient, self.mean, self.mean_square)
+        kernels.adam_step(*arrays, self.steps, float(learning_rate), *self.betas, self.eps, float(max_norm))
+
+
+@cache
+def _compile_training() -> None:
+    """Whoever makes an optimiser will train, and should not wait for the compiler then."""
+    nothing = np.empty(0, np.float32)
+    kernels.backward(_NO_LAYERS, _NO_ROWS, nothing, _NO_ROWS, _NO_LAYERS, _NO_ROWS)
+    kernels.adam_step(nothing, nothing, nothing, nothing, 1, 0.0, 0.0, 0.0, 0.0, 0.0)

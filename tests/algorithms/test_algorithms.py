@@ -60,7 +60,7 @@ def weights(model):
 
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "grpo"])
 def test_it_equals_its_parent_at_zero_multiplier(name):
-    exact = {"fast": False} if name == "ppo" else {}
+    exact = {"fast": False} if name in ("ppo", "ppo_mask") else {}
     constrained = build(name, wanderers(name), cost_limit=1, **UNPENALISED, **exact).learn(640)
     np.testing.assert_array_equal(weights(constrained), weights(build(name, wanderers(name), parent=True).learn(640)))
 

@@ -24,7 +24,7 @@ def step_envs(venv: VecEnv, actions: np.ndarray) -> tuple[Any, np.ndarray, np.nd
             obs, venv.reset_infos[index] = env.reset()
         for key, stored in venv.buf_obs.items():
             stored[index] = obs if key is None else obs[key]
-    copies = {key: stored.copy() for key, stored in venv.buf_obs.items()}
+    copies: dict[Any, Any] = {key: stored.copy() for key, stored in venv.buf_obs.items()}
     infos = [
         info.copy() if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info)
         for info in venv.buf_infos

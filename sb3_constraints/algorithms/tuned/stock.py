@@ -1,135 +1,133 @@
-"""Deciding whether a policy is exactly the stock one, and reading its weights."""
+"""Deciding whether torch modules and their optimiser are exactly the stock ones, and noticing when they change.
 
-from dataclasses import dataclass
-from functools import cached_property
+Every use of torch's private attributes is here.
+"""
+
+from collections.abc import Iterable, Sequence
+from operator import getitem
 from typing import Any
 
-import numpy as np
 import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
-from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from torch import nn
+from torch.optim import optimizer as all_optimizers
 
-from sb3_constraints.networks.distributions import Categorical, Gaussian
-from sb3_constraints.networks.mlp import Activation, Mlp
+from sb3_constraints.networks.mlp import Activation
 
 _ACTIVATIONS: dict[type, Activation] = {nn.Tanh: "tanh", nn.ReLU: "relu"}
-_FLOAT32 = np.dtype(np.float32)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _ADAM_VARIANTS = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable", "fused")
+_SETTINGS = ("action_dist", "observation_space", "action_space", "normalize_images", "_squash_output")
 
 
 class NotStock(Exception):
     """The model needs SB3's own code. The message says why."""
 
 
-@dataclass
-class StockPolicy:
-    """The parameters of a stock MLP policy, in the order actor, critic, ``log_std``."""
-
-    policy: ActorCriticPolicy
-    parameters: list[nn.Parameter]
-    n_actor: int
-    n_critic: int
-    activation: Activation
-
-    def networks(
-        self, arrays: list[np.ndarray], gradients: list[np.ndarray] | None = None
-    ) -> tuple[Mlp, Mlp, Gaussian | Categorical]:
-        """The actor, critic and action distribution on ``arrays``, which stand for ``parameters``."""
-        actor, critic, log_std = self.split(arrays)
-        distribution = Gaussian(log_std[0], gradients[-1] if gradients else None) if log_std else Categorical()
-        return Mlp(actor, self.activation), Mlp(critic, self.activation), distribution
-
-    def split(self, arrays: list[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray], list[np.ndarray]]:
-        end = self.n_actor + self.n_critic
-        return arrays[: self.n_actor], arrays[self.n_actor : end], arrays[end:]
-
-    @cached_property
-    def _observations_are_features(self) -> bool:
-        space = self.policy.observation_space
-        return isinstance(space, spaces.Box) and not is_image_space(space)
-
-    def features(self, observations: np.ndarray) -> np.ndarray:
-        """The networks' float32 input for a batch of observations."""
-        if observations.dtype is _FLOAT32 and observations.ndim == 2 and self._observations_are_features:
-            return observations
-        n_rows = len(observations)
-        if not self._observations_are_features:
-            policy = self.policy
-            tensor: Any = preprocess_obs(th.as_tensor(observations), policy.observation_space, policy.normalize_images)
-            observations = tensor.numpy()
-        if observations.ndim != 2:
-            observations = observations.reshape(n_rows, -1)
-        return observations.astype(np.float32, copy=False)
-
-
-def read_stock_policy(policy: Any) -> StockPolicy:
-    """Raise :class:`NotStock` unless NumPy would compute just what this policy and its optimiser do."""
-    _require_type(policy, ActorCriticPolicy)
-    _require_type(policy.action_dist, DiagGaussianDistribution, CategoricalDistribution)
-    _require_type(policy.mlp_extractor, MlpExtractor)
-    for extractor in {policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor}:
-        _require_type(extractor, FlattenExtractor)
-        _require_type(extractor.flatten, nn.Flatten)
-    actor, actor_activations = _read_network(policy.mlp_extractor.policy_net, policy.action_net)
-    critic, critic_activations = _read_network(policy.mlp_extractor.value_net, policy.value_net)
-    activations = actor_activations | critic_activations or {"tanh"}
-    if len(activations) > 1:
-        raise NotStock("it mixes activations")
-    parameters = actor + critic + ([policy.log_std] if type(policy.action_dist) is DiagGaussianDistribution else [])
-    for parameter in parameters:
-        if type(parameter) is not nn.Parameter or not parameter.requires_grad:
-            raise NotStock("a parameter is frozen or missing")
-        if not parameter.is_cpu or parameter.dtype != th.float32:
-            raise NotStock("it is not float32 on the CPU")
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            raise NotStock("a parameter has a hook")
-    for module in policy.modules():
-        if any(getattr(module, hooks) or getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
-            raise NotStock("a layer has a hook")
-        _require_no_patched_method(module)
-    _require_no_patched_method(policy.action_dist)
-    _check_optimizer(policy, parameters)
-    return StockPolicy(policy, parameters, len(actor), len(critic), activations.pop())
-
-
-def _read_network(hidden: Any, head: Any) -> tuple[list[nn.Parameter], set[Activation]]:
-    _require_type(hidden, nn.Sequential)
-    layers = [*hidden, head]
+def read_network(layers: Sequence[nn.Module]) -> tuple[list[nn.Parameter], Activation]:
+    """The weight, bias, weight, bias, ... of linear layers with one kind of activation between them."""
     if len(layers) % 2 == 0:
         raise NotStock("a layer was added or removed")
     for linear in layers[::2]:
-        _require_type(linear, nn.Linear)
+        require_type(linear, nn.Linear)
     for activation in layers[1::2]:
-        _require_type(activation, *_ACTIVATIONS)
-    parameters = [parameter for linear in layers[::2] for parameter in (linear.weight, linear.bias)]
-    return parameters, {_ACTIVATIONS[type(activation)] for activation in layers[1::2]}
+        require_type(activation, *_ACTIVATIONS)
+    activation_type, *others = {type(activation) for activation in layers[1::2]} or {nn.Tanh}
+    if others:
+        raise NotStock("it mixes activations")
+    parameters: list[Any] = [parameter for linear in layers[::2] for parameter in (linear.weight, linear.bias)]
+    require_readable(parameters)
+    return parameters, _ACTIVATIONS[activation_type]
 
 
-def _check_optimizer(policy: ActorCriticPolicy, parameters: list[nn.Parameter]) -> None:
-    optimizer = policy.optimizer
-    _require_type(optimizer, th.optim.Adam)
-    _require_no_patched_method(optimizer)
+def require_type(part: Any, *types: type) -> None:
+    if type(part) not in types:
+        raise NotStock(f"it uses {type(part).__name__}")
+
+
+def require_readable(parameters: Iterable[Any]) -> None:
+    """The kernels can read these where they lie."""
+    for parameter in parameters:
+        if type(parameter) is not nn.Parameter:
+            raise NotStock("a parameter is missing or computed")
+        if not parameter.is_cpu or parameter.dtype != th.float32 or not parameter.is_contiguous():
+            raise NotStock("it is not contiguous float32 on the CPU")
+
+
+def require_unpatched(part: Any) -> None:
+    if any(callable(value) and hasattr(type(part), name) for name, value in vars(part).items()):
+        raise NotStock(f"a method of its {type(part).__name__} was replaced")
+
+
+def require_plain_forward(root: nn.Module) -> None:
+    """No hook or replaced method has a say in the output."""
+    modules = list(root.modules())
+    if any(_hooks(modules, _FORWARD_HOOKS)):
+        raise NotStock("a layer has a hook")
+    for module in modules:
+        require_unpatched(module)
+
+
+def require_plain_training(root: nn.Module, optimizer: Any, parameters: Sequence[nn.Parameter]) -> None:
+    """``optimizer`` is plain Adam on just these parameters, and nothing in ``root`` alters their gradients."""
+    if any(_hooks(list(root.modules()), _BACKWARD_HOOKS)):
+        raise NotStock("a layer has a hook")
+    for parameter in parameters:
+        if not parameter.requires_grad:
+            raise NotStock("a parameter is frozen")
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise NotStock("a parameter has a hook")
+    require_type(optimizer, th.optim.Adam)
+    require_unpatched(optimizer)
     group, *other_groups = optimizer.param_groups
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    hooked = hooked or all_optimizers._global_optimizer_pre_hooks or all_optimizers._global_optimizer_post_hooks
     if other_groups or hooked or any(group.get(variant) for variant in _ADAM_VARIANTS):
         raise NotStock("its optimiser is not plain Adam")
-    identities = sorted(map(id, parameters))
-    if not identities == sorted(map(id, group["params"])) == sorted(map(id, policy.parameters())):
+    if not sorted(map(id, parameters)) == sorted(map(id, group["params"])) == sorted(set(map(id, parameters))):
         raise NotStock("its parameters are shared, added or not all optimised")
     if len({float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters}) > 1:
         raise NotStock("its parameters have had different numbers of updates")
 
 
-def _require_type(part: Any, *types: type) -> None:
-    if type(part) not in types:
-        raise NotStock(f"it uses {type(part).__name__}")
+def _hooks(modules: list[nn.Module], kinds: tuple[str, ...]) -> list[dict[int, Any]]:
+    everywhere = [getattr(nn.modules.module, f"_global{kind}") for kind in kinds]
+    return everywhere + [getattr(module, kind) for module in modules for kind in kinds]
 
 
-def _require_no_patched_method(part: Any) -> None:
-    if any(callable(value) and hasattr(type(part), name) for name, value in vars(part).items()):
-        raise NotStock(f"a method of its {type(part).__name__} was replaced")
+class Snapshot:
+    """What a policy's forward pass is made of, in a form that takes about 2 µs to compare with the present.
+
+    It notices a new hook, method, class, layer, space or parameter, and weights that have moved in memory. Weights
+    that change in place need no notice, since the kernels read that very memory.
+    """
+
+    def __init__(self, policy: nn.Module) -> None:
+        self.policy = policy
+        modules = list(policy.modules())
+        self._parts = [*modules, *(module.action_dist for module in modules if hasattr(module, "action_dist"))]
+        self._attributes = [vars(part) for part in self._parts]
+        self._hooks = _hooks(modules, _FORWARD_HOOKS)
+        self._children = [module._modules for module in modules if module._modules]
+        slots = [(m._parameters, name) for m in modules for name, value in m._parameters.items() if value is not None]
+        self._parameter_slots = tuple(zip(*slots)) or ((), ())
+        slots = [(attributes, name) for attributes in self._attributes for name in _SETTINGS if name in attributes]
+        self._setting_slots = tuple(zip(*slots)) or ((), ())
+        # While the old weights are held, no new ones can take their addresses.
+        self._held = [parameter.detach() for parameter in policy.parameters()]
+        self._expected = (*self._present(), [dict(children) for children in self._children])
+
+    def _present(self) -> tuple[Any, ...]:
+        return (
+            any(self._hooks),
+            sum(map(len, self._attributes)),
+            [*map(type, self._parts)],
+            [*map(getitem, *self._setting_slots)],
+            [*map(th.Tensor.data_ptr, map(getitem, *self._parameter_slots))],  # type: ignore[arg-type]
+        )
+
+    def describes(self, policy: nn.Module) -> bool:
+        try:
+            return policy is self.policy and (*self._present(), self._children) == self._expected
+        except (KeyError, TypeError):  # a parameter was deleted, or set to None
+            return False

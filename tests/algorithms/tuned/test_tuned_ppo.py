@@ -1,17 +1,22 @@
 import copy
+from collections import UserList
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from numba.extending import is_jitted
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import VecEnvWrapper
 from torch import nn
 from toy_envs import Scripted, Wanderer
 
-from sb3_constraints import LagrangianPPO
+from sb3_constraints import LagrangianPPO, networks
+from sb3_constraints.algorithms.tuned import update
 
 BASE = {"n_steps": 32, "batch_size": 16, "n_epochs": 3, "learning_rate": 3e-3, "seed": 0, "device": "cpu"}
 ACTIONS = [spaces.Box(-1, 1, (2,)), spaces.Discrete(3)]
@@ -132,6 +137,8 @@ CHANGES = {
     "frozen": lambda policy: policy.log_std.requires_grad_(False),
     "forward hook": lambda policy: policy.value_net.register_forward_hook(lambda module, x, y: 2 * y),
     "gradient hook": lambda policy: policy.log_std.register_hook(lambda gradient: 0 * gradient),
+    "backward hook": lambda policy: policy.value_net.register_full_backward_pre_hook(lambda module, g: (2 * g[0],)),
+    "optimiser hook": lambda policy: policy.optimizer.register_step_post_hook(lambda *_: policy.log_std.data.zero_()),
     "patched method": lambda policy: setattr(policy.mlp_extractor, "forward_critic", lambda x: x[:, :1].repeat(1, 64)),
     "other optimiser": lambda policy: setattr(policy, "optimizer", torch.optim.AdamW(policy.parameters())),
     "weight decay": lambda policy: policy.optimizer.param_groups[0].update(weight_decay=0.1),
@@ -156,3 +163,72 @@ def test_an_env_may_ask_the_model_as_in_self_play():
         return weights(model.learn(64))
 
     np.testing.assert_allclose(run(LagrangianPPO, cost_limit={}), run(PPO), atol=1e-4)
+
+
+def test_callbacks_get_the_locals_of_sb3s_loop():
+    class Reader(BaseCallback):
+        def _on_step(self):
+            names = ("n_steps", "n_rollout_steps", "obs_tensor", "actions", "clipped_actions", "values", "log_probs")
+            self.model.seen.append({name: copy.copy(self.locals[name]) for name in (*names, "new_obs", "dones")})
+            assert self.locals["self"].env is self.locals["env"]
+            assert self.locals["rollout_buffer"].pos == self.locals["n_steps"]
+            return True
+
+        def _on_rollout_end(self):
+            self.model.seen.append({name: self.locals[name] for name in ("n_steps", "values", "dones")})
+
+    records = []
+    for algorithm in (LagrangianPPO, PPO):
+        model = make(algorithm)
+        model.seen = []
+        records.append(model.learn(64, Reader()).seen)
+    torch.testing.assert_close(*records)
+
+
+def test_a_hook_added_in_mid_rollout_acts_from_the_next_step():
+    model = make()
+
+    def add_hook(local, _):
+        if local["n_steps"] == 9:
+            model.policy.value_net.register_forward_hook(lambda module, x, y: 0 * y + 7)
+        return local["n_steps"] < 20
+
+    values = model.learn(64, add_hook).rollout_buffer.values
+    assert (values[:10] != 7).all()
+    assert (values[10:20] == 7).all()
+
+
+def test_only_the_infos_of_finished_episodes_are_made_when_they_are_lazy():
+    asked = []
+
+    class Infos(UserList):
+        def __getitem__(self, index):
+            asked.append("episode" in self.data[index])
+            return self.data[index]
+
+    class Lazy(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            *rest, infos = self.venv.step_wait()
+            return *rest, Infos(infos)
+
+    model = LagrangianPPO("MlpPolicy", Lazy(make_vec_env(Wanderer, 2)), cost_limit={}, **BASE).learn(64)
+    np.testing.assert_array_equal(weights(model), weights(make().learn(64)))
+    assert all(asked)
+    assert len(model.ep_info_buffer) > 0
+
+
+@pytest.mark.parametrize("action_space", [*ACTIONS, spaces.MultiBinary(2)])
+def test_nothing_is_compiled_once_the_env_has_been_reset(action_space):
+    kernels = [
+        value
+        for module in (networks.kernels, networks.distributions, update)
+        for value in vars(module).values()
+        if is_jitted(value)
+    ]
+    model = make(action_space=action_space, ent_coef=1, vf_coef=1, max_grad_norm=1, clip_range_vf=1).learn(0)
+    before = [kernel.signatures for kernel in kernels]
+    model.learn(64).predict(np.zeros(3), deterministic=True)
+    assert [kernel.signatures for kernel in kernels] == before

@@ -15,16 +15,19 @@ if TYPE_CHECKING:
     from sb3_constraints.algorithms.on_policy import OnPolicyLagrangianMixin as OnPolicyLagrangianMixin
     from sb3_constraints.algorithms.ppo import LagrangianPPO as LagrangianPPO
     from sb3_constraints.algorithms.sac import LagrangianSAC as LagrangianSAC
+    from sb3_constraints.core.limits import Limit as Limit
     from sb3_constraints.core.multipliers import MultiplierRule as MultiplierRule
-    from sb3_constraints.evaluation.verdict import evaluate_constrained_policy as evaluate_constrained_policy
+    from sb3_constraints.evaluation.evaluate import evaluate_constrained_policy as evaluate_constrained_policy
     from sb3_constraints.shield.engine import Shield as Shield
     from sb3_constraints.shield.safe_set.constraints import Bounds as Bounds
+    from sb3_constraints.wrappers.action_repeat import ActionRepeat as ActionRepeat
     from sb3_constraints.wrappers.cost import CostWrapper as CostWrapper
     from sb3_constraints.wrappers.shield import ResidualShieldWrapper as ResidualShieldWrapper
     from sb3_constraints.wrappers.vec_shield import VecResidualShield as VecResidualShield
 
 # Loaded on first use, so that `--help` and a deployed shield do not wait for torch.
 _MODULES = {
+    "ActionRepeat": "wrappers.action_repeat",
     "Bounds": "shield.safe_set.constraints",
     "Controller": "deployment.controller",
     "CostWrapper": "wrappers.cost",
@@ -35,13 +38,14 @@ _MODULES = {
     "LagrangianSAC": "algorithms.sac",
     "LagrangianTQC": "algorithms.contrib",
     "LagrangianTRPO": "algorithms.contrib",
+    "Limit": "core.limits",
     "MultiplierRule": "core.multipliers",
     "OffPolicyLagrangianMixin": "algorithms.off_policy",
     "OnPolicyLagrangianMixin": "algorithms.on_policy",
     "ResidualShieldWrapper": "wrappers.shield",
     "Shield": "shield.engine",
     "VecResidualShield": "wrappers.vec_shield",
-    "evaluate_constrained_policy": "evaluation.verdict",
+    "evaluate_constrained_policy": "evaluation.evaluate",
 }
 __all__ = list(_MODULES)
 

@@ -98,3 +98,20 @@ class Cue(gym.Env):
         last = self.steps == 3
         obs = np.array([0, self.steps == 2], np.float32)
         return obs, float(last and action != 2), last, False, {"cost": float(last and action == self.trap)}
+
+
+class Throttle(gym.Env):
+    """Five steps, each of which pays the throttle and costs it too. So any gain in return is a rise in cost."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = spaces.Box(-1.0, 1.0, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.obs = 0, np.array([0.0, self.np_random.normal(50, 5)], np.float32)
+        return self.obs.copy(), {}
+
+    def step(self, action):
+        self.steps += 1
+        self.obs[0] += 0.2 * (throttle := float(action[0]))
+        return self.obs.copy(), throttle, False, self.steps == 5, {"cost": throttle}

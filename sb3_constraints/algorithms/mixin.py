@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
@@ -14,14 +13,16 @@ from sb3_constraints.callbacks.lagrangian import LagrangianCallback
 from sb3_constraints.callbacks.shield_logging import ShieldLoggingCallback
 from sb3_constraints.core.constraint_set import ConstraintSet
 from sb3_constraints.core.costs import Rollout
-from sb3_constraints.core.errors import CostError, check_choice
+from sb3_constraints.core.errors import InputError, check_choice
 from sb3_constraints.core.limits import CostLimit, CostModes
 from sb3_constraints.core.multipliers import MultiplierRule
 from sb3_constraints.evaluation.deterministic_check import DeterministicCheck
+from sb3_constraints.wrappers.layers import has_time_limit, layer_names
 from sb3_constraints.wrappers.shield_state import has_shield
+from sb3_constraints.wrappers.step_watch import StepWatch
+from sb3_constraints.wrappers.training_setup import RECORD, working_layers
 
-# How SB3, Gymnasium's wrappers and Gymnasium's checker each refuse a six-value step.
-_SIX_VALUE_SYMPTOMS = ("too many values to unpack (expected 5", "number of elements returned: 6")
+_STEPS_WATCHED = 500  # on a new env, for costs that a wrapper loses
 
 
 class LagrangianMixin(SavingMixin):
@@ -91,27 +92,38 @@ class LagrangianMixin(SavingMixin):
         self.constraints.configure(self.cost_limit, self.cost_mode, self.multiplier, self.multiplier_kwargs)
 
     def _setup_model(self) -> None:
-        self.constraints.saved_states = self._saved_constraints()
-        self._apply_settings()
+        self.constraints.saved_states = getattr(self, RECORD, {}).get("constraints", {})
+        self._start_on_env()
         super()._setup_model()  # type: ignore[safe-super]
-        self.constraints.start(self.n_envs)
+
+    def _start_on_env(self) -> None:
+        shielded = self.shield_state is not None if self.env is None else has_shield(self.env)
+        self.constraints.start(self.n_envs, shielded)
+        self._apply_settings()
+        self._watch = StepWatch(_STEPS_WATCHED)
 
     def _setup_learn(
         self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any
     ) -> tuple[int, BaseCallback]:
+        if self.env is None:
+            raise InputError("This model has no env to learn on. Pass one to `load`, or call `set_env`.")
         self._apply_settings()
         if reset_num_timesteps or self._last_obs is None:
             self.constraints.ledger.drop_unfinished()
         # Ours goes first, so that the user's callbacks see the new λ and the reshaped rollout.
         callbacks: list[BaseCallback] = [LagrangianCallback()]
-        if self.env is not None and has_shield(self.env):
+        if has_shield(self.env):
             callbacks.append(ShieldLoggingCallback())
         if isinstance(callback, list):
             callbacks += callback
         elif callback is not None:
             callbacks.append(callback if isinstance(callback, BaseCallback) else ConvertCallback(callback))
         combined = callbacks if len(callbacks) > 1 else callbacks[0]
-        return super()._setup_learn(total_timesteps, combined, reset_num_timesteps, *args)
+        prepared = super()._setup_learn(total_timesteps, combined, reset_num_timesteps, *args)
+        self._remember(layers := layer_names(self.env))
+        self.constraints.layers = working_layers(layers)
+        self.constraints.has_time_limit = has_time_limit(self.env)
+        return prepared
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout overshoots the total. A linear schedule would then give a negative learning rate, and an
@@ -122,22 +134,17 @@ class LagrangianMixin(SavingMixin):
         self._apply_settings()
         if self._check.run_if_due(self):
             self._restart_episodes()
-        try:
+        if self._watch.steps_left <= 0 or self.env is None:
             return super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]
-        except (ValueError, gym.error.Error) as error:
-            if any(symptom in str(error) for symptom in _SIX_VALUE_SYMPTOMS):
-                raise CostError(
-                    "The env's step seems to return six values, with the cost third. Wrap it in CostWrapper(env) "
-                    "before any other wrapper."
-                ) from error
-            raise
+        with self._watch.over(self.env, self.constraints.ledger.modes):
+            return super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]
 
     def set_env(self, env: GymEnv, force_reset: bool = True, require_shield: bool = True) -> None:
         super().set_env(env, force_reset, require_shield)
-        self.constraints.start(self.n_envs)
+        self._start_on_env()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "constraints", "_check"]
+        return [*super()._excluded_save_params(), "_check", "_watch"]
 
 
 def passed_on(arguments: dict[str, Any]) -> dict[str, Any]:

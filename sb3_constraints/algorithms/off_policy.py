@@ -6,8 +6,8 @@ from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.save_util import save_to_pkl
 
 from sb3_constraints.algorithms.mixin import LagrangianMixin
-from sb3_constraints.algorithms.replay import CostReplayBuffer, check_shapeable, with_costs
-from sb3_constraints.algorithms.saving import ZipPath
+from sb3_constraints.algorithms.replay import check_shapeable, with_costs
+from sb3_constraints.algorithms.saving import ZipPath, opened_for_saving
 
 _STEPS_PER_UPDATE = 500
 
@@ -20,7 +20,7 @@ class OffPolicyLagrangianMixin(LagrangianMixin):
     n_steps: int
 
     @property
-    def replay_buffer(self) -> CostReplayBuffer:
+    def replay_buffer(self) -> Any:
         """Whichever of SB3's buffers is put here is shaped from then on. One that lacks the costs is refused."""
         return vars(self)["replay_buffer"]
 
@@ -45,10 +45,12 @@ class OffPolicyLagrangianMixin(LagrangianMixin):
         super()._restart_episodes()
         self.replay_buffer.cut_episodes()
 
-    def _store_transition(self, replay_buffer: CostReplayBuffer, *args: Any, **kwargs: Any) -> None:
-        replay_buffer.add_costs(self.constraints.ledger.latest_step_costs())
+    def _store_transition(self, replay_buffer: Any, *args: Any, **kwargs: Any) -> None:
+        ledger = self.constraints.ledger
+        replay_buffer.add_costs(ledger.latest_step_costs(), ledger.reset_steps)
         super()._store_transition(replay_buffer, *args, **kwargs)  # type: ignore[misc]
 
     def save_replay_buffer(self, path: ZipPath) -> None:
-        """As in SB3, with the costs."""
-        save_to_pkl(path, self.replay_buffer.as_sb3s(), self.verbose)
+        """As in SB3, with the costs. An interrupted save leaves the earlier file whole."""
+        with opened_for_saving(path, ".pkl") as file:
+            save_to_pkl(file, self.replay_buffer.as_sb3s(), self.verbose)

@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 
 from sb3_constraints.algorithms.mixin import LagrangianMixin
 from sb3_constraints.core.costs import Rollout
-from sb3_constraints.wrappers.normalization import reward_scale
+from sb3_constraints.wrappers.normalization import moments, reward_scale
 
 _LARGEST_OBSERVATION = 1024  # entries; distances between images say little, and would take much memory
 
@@ -29,15 +29,13 @@ class OnPolicyLagrangianMixin(LagrangianMixin):
         parts = space.spaces if isinstance(space, spaces.Dict) else {"": space}
         # Remembered observations must not move with VecNormalize's statistics. Stacked frames no longer match them.
         normalizer: Any = self.get_vec_normalize_env()
-        statistics = normalizer.obs_rms if normalizer and normalizer.norm_obs else {}
         columns = []
         for key, part in parts.items():
             if spaces.flatdim(part) > _LARGEST_OBSERVATION:
                 continue
             values = stored[key] if isinstance(stored, dict) else stored
-            moments = statistics.get(key) if isinstance(statistics, dict) else statistics
-            if moments is not None and moments.mean.shape == part.shape:
-                values = values * np.sqrt(moments.var + normalizer.epsilon) + moments.mean
+            if (scale := moments(normalizer).get(key)) is not None and scale.mean.shape == part.shape:
+                values = values * np.sqrt(scale.var + normalizer.epsilon) + scale.mean
             encoded: Any = preprocess_obs(th.from_numpy(values).flatten(0, 1), part)
             columns.append(encoded.numpy().reshape(*values.shape[:2], -1))
         return np.concatenate(columns, -1) if columns else None

@@ -8,12 +8,12 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_constraints.core.constraint_set import ConstraintSet
+from sb3_constraints.core.constraint_set import VIOLATION, ConstraintSet
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.files import check_format
 from sb3_constraints.wrappers.normalization import reward_scale
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class CostReplayBuffer(ReplayBuffer):
@@ -22,27 +22,39 @@ class CostReplayBuffer(ReplayBuffer):
     constraints: ConstraintSet
     constraint_costs: dict[str, Any]
     n_steps, gamma = 1, 1.0
+    void: np.ndarray | None = None  # marks rows that hold no true transition, and are never sampled
 
     def stored_costs(self) -> dict[str, np.ndarray]:
         """The cost arrays by key, which are made here if the buffer is still empty."""
-        stored, modes = self.constraint_costs, self.constraints.modes
-        if modes != stored["modes"]:
-            if self.size():
+        stored, limited, watched = self.constraint_costs, self.constraints.modes, self.constraints.ledger.modes
+        if watched != stored["modes"]:
+            if self.size() and not limited.items() <= stored["modes"].items():
                 raise InputError(
-                    f"The replay buffer holds the costs {stored['modes']}, but the limits need {modes}. "
+                    f"The replay buffer holds the costs {stored['modes']}, but the limits need {limited}. "
                     "Use a buffer saved with the same keys and modes, or empty it with model.replay_buffer.reset()."
                 )
-            stored.update(modes=modes, costs={key: np.zeros_like(self.rewards) for key in modes})
+            costs = {key: stored["costs"].get(key, np.zeros_like(self.rewards)) for key in watched}
+            stored = self.constraint_costs = stored | {"modes": dict(watched), "costs": costs}
         return stored["costs"]
 
-    def add_costs(self, step_costs: Mapping[str, np.ndarray]) -> None:
-        """Store the costs of the transitions that ``add`` is about to."""
+    def add_costs(self, step_costs: Mapping[str, np.ndarray], reset_steps: np.ndarray | None) -> None:
+        """Store the costs of the transitions that ``add`` is about to, and which of those are none."""
         for key, costs in self.stored_costs().items():
             costs[self.pos] = step_costs[key]
+        if reset_steps is not None or self.void is not None:
+            self._mark_void(self.pos, False if reset_steps is None else reset_steps)
 
     def cut_episodes(self) -> None:
-        """The envs were reset, so an n-step return must not run on from the latest transitions."""
-        self.timeouts[self.pos - 1, self.dones[self.pos - 1] == 0] = 1
+        """The envs were reset in mid-episode, so nothing follows from the latest transitions."""
+        cut = self.dones[self.pos - 1] == 0
+        self.timeouts[self.pos - 1, cut] = 1
+        if self.optimize_memory_usage:  # their next observations are about to be overwritten
+            self._mark_void(self.pos - 1, cut)
+
+    def _mark_void(self, row: int, envs: Any) -> None:
+        if self.void is None:
+            self.void = np.zeros(self.rewards.shape, bool)
+        self.void[row] = envs
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         samples = [_each(self.to_torch, part) for part in self.arrays_at(batch_inds, env) if part is not None]
@@ -51,6 +63,8 @@ class CostReplayBuffer(ReplayBuffer):
     def arrays_at(self, rows: np.ndarray, env: VecNormalize | None) -> tuple[Any, ...]:
         """The fields of SB3's samples as arrays, from a random env of each row. SB3 keeps those draws to itself."""
         envs = np.random.randint(0, self.n_envs, size=len(rows))
+        if self.void is not None and len(usable := np.flatnonzero(~self.void[rows, envs])):
+            rows, envs = np.resize(rows[usable], len(rows)), np.resize(envs[usable], len(rows))
         steps = (rows[:, None] + np.arange(self.n_steps)) % self.buffer_size, envs[:, None]
         # The penalty comes after VecNormalize's clipping, which would otherwise cap it.
         penalty = self.constraints.penalty({key: costs[steps] for key, costs in self.stored_costs().items()})
@@ -111,6 +125,12 @@ def with_costs(buffer: Any, constraints: ConstraintSet) -> CostReplayBuffer:
     shaped.constraint_costs = {"format": FORMAT_VERSION, "modes": {}, "costs": {}}
     vars(shaped).update(vars(buffer), constraints=constraints)
     check_format(shaped.constraint_costs["format"], FORMAT_VERSION, "This replay buffer")
+    stored = shaped.constraint_costs
+    # In format 1, a shield's violations stood under "cost" where the env had none of its own.
+    stood_in = list(stored["modes"]) == ["cost"] and list(constraints) == [VIOLATION]
+    if stored["format"] == 1 and stood_in and np.isin(stored["costs"]["cost"], (0, 1)).all():
+        stored = {name: {VIOLATION: stored[name]["cost"]} for name in ("modes", "costs")}
+    shaped.constraint_costs = stored | {"format": FORMAT_VERSION}
     shaped.stored_costs()
     return shaped
 

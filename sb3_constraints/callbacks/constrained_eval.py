@@ -1,11 +1,9 @@
 """Keeping the best policy that meets its limits."""
 
-import copy
 import os
 import pickle
 import warnings
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,44 +12,19 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_constraints.callbacks.logger import record_for_key
 from sb3_constraints.core.errors import ConstraintWarning, InputError
 from sb3_constraints.core.files import atomic_write
-from sb3_constraints.core.limits import CostLimit, CostModes
-from sb3_constraints.evaluation.verdict import Evaluation, evaluate_constrained_policy
-from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield, set_shield_state
+from sb3_constraints.core.limits import CostLimit, CostModes, Limit
+from sb3_constraints.evaluation.assessment import Assessment
+from sb3_constraints.evaluation.evaluate import limits_of
+from sb3_constraints.wrappers.layers import as_vec_env
+from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield
+from sb3_constraints.wrappers.training_setup import setup_of
 
-
-@dataclass(frozen=True)
-class Assessment:
-    """One policy, evaluated with deterministic and with sampled actions."""
-
-    deterministic: Evaluation
-    sampled: Evaluation
-
-    @classmethod
-    def measure(cls, model: Any, env: VecEnv, n_episodes: int, **options: Any) -> "Assessment":
-        """Run ``n_episodes`` of each kind. The options are those of ``evaluate_constrained_policy``."""
-        return cls(*(evaluate_constrained_policy(model, env, n_episodes, kind, **options) for kind in (True, False)))
-
-    @property
-    def feasible(self) -> bool:
-        """Whether both kinds of action meet every limit."""
-        return self.deterministic.feasible and self.sampled.feasible
-
-    @property
-    def excess(self) -> dict[str, float]:
-        """By how much the worse mean cost passes each limit, as a share of the limit unless that is 0."""
-        return {
-            key: (max(self.deterministic.mean_cost[key], self.sampled.mean_cost[key]) - limit) / (abs(limit) or 1.0)
-            for key, limit in self.sampled.cost_limit.items()
-        }
-
-    @property
-    def rank(self) -> tuple[float, float]:
-        """Higher is better: the least violation first, and then the highest deterministic return."""
-        return -sum(max(excess, 0.0) for excess in self.excess.values()), self.deterministic.mean_reward
+_BELOW_ANY_RETURN = -1e30
 
 
 def statistics_path(model_path: Path) -> Path:
@@ -79,6 +52,7 @@ class ConstrainedEvalCallback(EventCallback):
 
     A policy is feasible if it meets every limit with deterministic and with sampled actions. While none is, the
     least violating one is kept. When training resumes, the ``best_model.zip`` that is already there competes too.
+    When a limit changes, the best model is judged again.
 
     :param eval_env: a second env, wrapped as the training env is. It is given that env's statistics and shield state
     :param callback_on_new_best: called for each new best policy that is feasible
@@ -107,7 +81,7 @@ class ConstrainedEvalCallback(EventCallback):
         verbose: int = 1,
     ) -> None:
         super().__init__(callback_after_eval, verbose)
-        self.eval_env = eval_env if isinstance(eval_env, VecEnv) else DummyVecEnv([lambda: eval_env])
+        self.eval_env = as_vec_env(eval_env)
         self.callback_on_new_best = callback_on_new_best
         self.n_eval_episodes = n_eval_episodes
         self.eval_freq = eval_freq
@@ -115,12 +89,20 @@ class ConstrainedEvalCallback(EventCallback):
         self.best_model_path = None if best_model_save_path is None else Path(best_model_save_path, "best_model.zip")
         self.cost_limit, self.cost_mode = cost_limit, cost_mode
         self.best: Assessment | None = None
+        self._limits_of_best: dict[str, Limit] = {}
         self.history: list[tuple[int, Assessment]] = []
 
     @property
     def best_mean_reward(self) -> float:
-        """The return of the best feasible policy, which SB3's stopping callbacks read; −inf while there is none."""
-        return self.best.deterministic.mean_reward if self.best and self.best.feasible else -np.inf
+        """The return of the best feasible policy, which SB3's stopping callbacks read.
+
+        While none is feasible it is below any return, and rises as the violation falls, which is an improvement too.
+        """
+        if self.best is None:
+            return -np.inf
+        return (
+            self.best.deterministic.mean_reward if self.best.feasible else _BELOW_ANY_RETURN * (1 - self.best.rank[0])
+        )
 
     @property
     def last_mean_reward(self) -> float:
@@ -128,20 +110,17 @@ class ConstrainedEvalCallback(EventCallback):
         return self.history[-1][1].deterministic.mean_reward if self.history else -np.inf
 
     def _init_callback(self) -> None:
-        for wrapper, is_in in (("a shield", has_shield), ("VecNormalize", unwrap_vec_normalize)):
-            if is_in(self.training_env) and not is_in(self.eval_env):
-                raise InputError(f"The training env has {wrapper} and eval_env has none. Wrap the two alike.")
+        if has_shield(self.training_env) and not has_shield(self.eval_env):
+            raise InputError("The training env has a shield and eval_env has none. Wrap the two alike.")
+        self._match_eval_env(self.model)  # now, so that a mismatch costs no training
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.parent = self
             self.callback_on_new_best.init_callback(self.model)
 
     def _on_training_start(self) -> None:
         super()._on_training_start()
-        path = self.best_model_path
-        if self.best is None and self.model._n_updates and path is not None and path.exists():
-            self.best = self._assess_saved(path)
-            if self.verbose:
-                print(f"The best model so far, {path}: {self.best.deterministic}")
+        if self.best is None and self.model._n_updates:
+            self._judge_best_again()
 
     def _on_step(self) -> bool:
         return self._evaluate() if self.eval_freq > 0 and self.n_calls % self.eval_freq == 0 else True
@@ -160,13 +139,14 @@ class ConstrainedEvalCallback(EventCallback):
             )
 
     def _evaluate(self) -> bool:
-        normalizer, shield = self.model.get_vec_normalize_env(), get_shield_state(self.training_env)
-        result = self._assess(self.model, normalizer, shield)
+        if self.best is not None and self._limits() != self._limits_of_best:
+            self._judge_best_again()
+        result = self._assess(self.model)
         self.history.append((self.num_timesteps, result))
         self._log(result)
         keep_training = True
         if self._beats_best(result):
-            self.best = result
+            self.best, self._limits_of_best = result, self._limits()
             if self.best_model_path is not None:
                 save_checkpoint(self.model, self.best_model_path)
             if self.verbose:
@@ -175,29 +155,45 @@ class ConstrainedEvalCallback(EventCallback):
                 keep_training = self.callback_on_new_best.on_step()
         return self._on_event() and keep_training
 
-    def _assess_saved(self, path: Path) -> Assessment:
-        """Evaluate an earlier run's model afresh, since the limits or the env may have changed."""
-        model: Any = type(self.model).load(path, device=self.model.device, seed=None)
-        normalizer = pickle.loads(statistics_path(path).read_bytes()) if self.model.get_vec_normalize_env() else None
-        shield = _shield_path(path).read_bytes() if _shield_path(path).exists() else None
-        for setting in ("cost_limit", "constraints"):
-            if hasattr(self.model, setting):
-                setattr(model, setting, getattr(self.model, setting))
-        return self._assess(model, normalizer, getattr(model, "shield_state", shield))
+    def _limits(self) -> dict[str, Limit]:
+        return limits_of(self.model, self.cost_limit, self.cost_mode)
 
-    def _assess(self, model: Any, normalizer: Any, shield_state: bytes | None) -> Assessment:
-        eval_normalizer = unwrap_vec_normalize(self.eval_env)
-        if eval_normalizer is not None and normalizer is not None and normalizer.norm_obs:
-            eval_normalizer.obs_rms = copy.deepcopy(normalizer.obs_rms)
-        if shield_state is not None and has_shield(self.eval_env):
-            set_shield_state(self.eval_env, shield_state)
+    def _judge_best_again(self) -> None:
+        """Evaluate the saved best model afresh, since the limits or the env may have changed."""
+        self.best, path = None, self.best_model_path
+        if path is None or not path.exists():
+            return
+        with self._own_random_numbers():
+            model: Any = type(self.model).load(path, device=self.model.device, seed=None)
+        # A plain SB3 model's zip, and ours of format 1, have these in files beside them.
+        if not (setup := setup_of(model)).is_known:
+            if self.model.get_vec_normalize_env() is not None:
+                setup.normalizer, setup.lacks_statistics = pickle.loads(statistics_path(path).read_bytes()), False
+            setup.shield_state = _shield_path(path).read_bytes() if _shield_path(path).exists() else setup.shield_state
+            self.eval_env = setup.restore(self.eval_env)
+        if limits_of(model, None, None) != limits_of(self.model, None, None):
+            for setting in ("cost_limit", "cost_mode", "multiplier", "multiplier_kwargs", "seed"):
+                setattr(model, setting, getattr(self.model, setting))
+            model.save(path)  # or a later evaluation of the file would go by the earlier limits
+        self.best, self._limits_of_best = self._assess(model), self._limits()
+        if self.verbose:
+            print(f"The best model so far, {path}: {self.best.deterministic}")
+
+    def _match_eval_env(self, model: Any) -> None:
+        self.eval_env = setup_of(model).restore(self.eval_env, require_shield=False)
+
+    def _own_random_numbers(self) -> Any:
+        """Sampling actions here must not change the random numbers that training draws."""
+        return th.random.fork_rng(devices=[self.model.device] if self.model.device.type == "cuda" else [])
+
+    def _assess(self, model: Any) -> Assessment:
+        self._match_eval_env(model)
 
         def measure() -> Assessment:
-            limits = {"cost_limit": self.cost_limit, "cost_mode": self.cost_mode}
+            limits = {"cost_limit": self.cost_limit, "cost_mode": self.cost_mode, "require_shield": False}
             return Assessment.measure(model, self.eval_env, self.n_eval_episodes, **limits)
 
-        # Sampling actions here must not change the random numbers that training draws.
-        with th.random.fork_rng(devices=[]):
+        with self._own_random_numbers():
             result = measure()
             # The best of many noisy evaluations is mostly a lucky one, so a would-be best has to repeat its result.
             if result.feasible and self._beats_best(result):
@@ -212,7 +208,7 @@ class ConstrainedEvalCallback(EventCallback):
             self.logger.record(f"{prefix}/mean_reward", evaluation.mean_reward)
             self.logger.record(f"{prefix}/mean_ep_length", float(np.mean(evaluation.episode_lengths)))
             for key, cost in evaluation.mean_cost.items():
-                self.logger.record(f"{prefix}/mean_cost/{key}", cost)
+                record_for_key(self.logger, prefix + "/mean_cost/{}", key, cost)
         self.logger.record("eval/feasible", float(result.feasible))
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)

@@ -4,6 +4,9 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_constraints.callbacks.logger import record_for_key
+from sb3_constraints.wrappers.layers import lost_lives
+
 
 class LagrangianCallback(BaseCallback):
     """Updates each multiplier at rollout end, then has the algorithm reshape that rollout.
@@ -19,7 +22,8 @@ class LagrangianCallback(BaseCallback):
     def _on_step(self) -> bool:
         step, normalizer = self.locals, self.model.get_vec_normalize_env()
         rewards = step["rewards"] if normalizer is None else normalizer.old_reward
-        self.model.constraints.ledger.record(step["infos"], rewards, step["dones"])
+        infos, dones = step["infos"], step["dones"]
+        self.model.constraints.record(infos, rewards, dones, lost_lives(self.model.env, dones, infos))
         return True
 
     def _on_rollout_end(self) -> None:
@@ -28,10 +32,11 @@ class LagrangianCallback(BaseCallback):
             self._log()
 
     def _on_training_end(self) -> None:
+        self.model._remember()  # an env in other processes may be closed before the model is saved
         self.model.constraints.finish()
 
     def _log(self) -> None:
         constraints = self.model.constraints
         for key in constraints.keys() & constraints.ledger.reported:
             for name, value in constraints[key].figures().items():
-                self.logger.record(f"constraint/{key}/{name}", value)
+                record_for_key(self.logger, "constraint/{}/" + name, key, value)

@@ -1,19 +1,23 @@
 """One limited cost: its limit, its multiplier and its record."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from sb3_constraints.core.costs import Rollout
+from sb3_constraints.core.costs import CostLedger, Rollout
 from sb3_constraints.core.diagnosis import RECENT, WINDOW, Update, diagnose, running_drift
-from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.errors import CostError, InputError
 from sb3_constraints.core.limits import Limit
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.multipliers import Evidence, MultiplierRule
 
-_RECORD = ("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "is_sparse", "violations")
+_TIMEOUTS_KEPT = 4
+_RECORD = (
+    *("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "violations"),
+    *("is_sparse", "source", "cost_range", "longest_episode", "timeouts"),
+)
 
 
 class Constraint:
@@ -26,6 +30,10 @@ class Constraint:
         self.total_episodes = 0
         self.worst_episode = 0.0
         self.is_sparse = False  # whether the env leaves the key out on some steps
+        self.source: list[str] | None = None  # the env and the wrappers that have reported it
+        self.cost_range = [0.0, 0.0]  # the lowest and the highest cost of a step
+        self.longest_episode = 0
+        self.timeouts: list[int] = []  # the lengths of the latest episodes that timed out
         self.deterministic_cost: float | None = None
         self.violations: list[list[float]] = []  # the latest ones, if it minds near misses
         self._trouble_streak = 0
@@ -35,10 +43,40 @@ class Constraint:
     def diagnosis(self) -> str:
         return diagnose(self.history, self.limit)
 
+    @property
+    def was_reported(self) -> bool:
+        """Whether training has seen this cost."""
+        return bool(self.source or self.history or self.total_episodes)
+
+    @property
+    def time_limit(self) -> int | None:
+        """The length at which episodes time out, if that is always the same."""
+        return self.timeouts[0] if len(self.timeouts) == _TIMEOUTS_KEPT and len(set(self.timeouts)) == 1 else None
+
+    def may_be_silent(self, layers: Collection[str]) -> bool:
+        """Whether the key's absence means a cost of 0: it is sparse, and these layers hold all that has reported it."""
+        return self.is_sparse and self.source is not None and set(self.source) <= set(layers)
+
+    def missing_error(self, ledger: CostLedger, layers: Collection[str]) -> CostError:
+        """The error for an env that has never reported the key, where its absence cannot be taken for 0."""
+        if not self.is_sparse:
+            return ledger.missing_error(self.key)
+        gone = [name for name in self.source or [] if name not in layers]
+        cause = f"this env lacks {', '.join(gone)}" if gone else "the model has no record of what reported it"
+        return ledger.missing_error(self.key, f"Training saw it on some steps only, but {cause}. ")
+
+    def note_source(self, ledger: CostLedger, layers: list[str]) -> None:
+        """Record how the env with these layers reports the cost."""
+        self.is_sparse, self.source = self.key in ledger.omitted, layers
+        lowest, highest = ledger.ranges[self.key]
+        self.cost_range = [min(self.cost_range[0], lowest), max(self.cost_range[1], highest)]
+
     def update(self, rollout: Rollout, gamma: float) -> None:
         """Move λ once. It holds still when the rollout says nothing about the cost of an episode."""
         mode, step_costs, episodes = MODES[self.mode], rollout.step_costs[self.key], rollout.episode_costs[self.key]
         self._count(step_costs.sum(), episodes)
+        self.longest_episode = int(rollout.episode_lengths.max(initial=self.longest_episode))
+        self.timeouts = [*self.timeouts, *rollout.episode_lengths[rollout.episode_timeouts].tolist()][-_TIMEOUTS_KEPT:]
         if not episodes.size and mode.needs_episode_ends:
             return
         cost = float((episodes if episodes.size else step_costs).mean())

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.core.constraint import Constraint
-from sb3_constraints.core.costs import CostLedger, Rollout
+from sb3_constraints.core.costs import CostLedger, Rollout, sign_doubt
 from sb3_constraints.core.errors import ConstraintWarning, CostError, InputError, check_choice
+from sb3_constraints.core.infos import Infos
 from sb3_constraints.core.limits import CostLimit, CostModes, Limit, parse_limits
 from sb3_constraints.core.linear_critic import FEWEST_STEPS, LinearCritic
 from sb3_constraints.core.modes import MODES
@@ -18,7 +19,8 @@ from sb3_constraints.core.near_misses import near_miss_costs, remember
 from sb3_constraints.core.shaping import discounted_sums
 
 _STEPS_TO_REPORT_A_COST = 10_000
-_LONGEST_FIRST_EPISODE = 100_000
+_LONG_FIRST_EPISODE, _LONGEST_FIRST_EPISODE = 100_000, 1_000_000
+VIOLATION = "shield_violation"
 
 
 class ConstraintSet(Mapping[str, Constraint]):
@@ -31,6 +33,9 @@ class ConstraintSet(Mapping[str, Constraint]):
         self.saved_states: dict[str, Any] = {}  # from :meth:`state`, for the first constraints that are made
         self._settings: tuple[Any, ...] = ()
         self._warned: set[str] = set()
+        self._shielded = self._awaits_cost = False
+        self.layers: list[str] = []  # of the env, to tell where a sparse cost comes from
+        self.has_time_limit = False
 
     def __getitem__(self, key: str) -> Constraint:
         return self._constraints[key]
@@ -50,40 +55,57 @@ class ConstraintSet(Mapping[str, Constraint]):
         self, cost_limit: CostLimit, cost_mode: CostModes, multiplier: Any, options: Mapping[str, Any] | None
     ) -> None:
         """Follow a model's four settings. What has been learned about a key carries over."""
-        if (settings := (cost_limit, cost_mode, multiplier, options)) == self._settings:
+        if (settings := (cost_limit, cost_mode, multiplier, options, self._shielded)) == self._settings:
             return
         limits, states = parse_limits(cost_limit, cost_mode), self.state()
         by_key = _options_by_key(options or {}, limits)
-        constraints = {key: Constraint(key, limits[key], make_rule(multiplier, by_key[key])) for key in limits}
-        for key in constraints.keys() & states.keys():
-            constraints[key].restore(states[key])
+
+        def make(key: str, like: str) -> Constraint:
+            constraint = Constraint(key, limits[like], make_rule(multiplier, by_key[like]))
+            if key in states:
+                constraint.restore(states[key])
+            return constraint
+
+        constraints = {key: make(key, key) for key in limits}
+        self._cost_is_optional = cost_limit is None and not constraints["cost"].was_reported
+        # Until the env reports a cost, a model with no declared limit keeps its shield's violations at 0.
+        self._awaits_cost = self._cost_is_optional and self._shielded and "cost" not in self.ledger.reported
+        if self._awaits_cost:
+            constraints, limits = {VIOLATION: make(VIOLATION, "cost")}, {VIOLATION: limits["cost"]}
         self.limits, self._constraints, self._settings = limits, constraints, copy.deepcopy(settings)
-        self._cost_is_optional = cost_limit is None
-        if self.modes != self.ledger.modes:
-            self.start(self.ledger.n_envs)
+        if not self._watched().items() <= self.ledger.modes.items():
+            self.ledger = CostLedger(self._watched(), self.ledger.n_envs)
 
     @property
     def modes(self) -> dict[str, str]:
         return {key: limit.mode for key, limit in self.limits.items()}
 
-    def start(self, n_envs: int) -> None:
-        """Begin on envs that have yet to show that they report the costs."""
-        self.ledger = CostLedger(self.modes, n_envs)
-        self.ledger.reported = {key for key in self if self[key].is_sparse}
+    def _watched(self) -> dict[str, str]:
+        return self.modes | {"cost": self[VIOLATION].mode} if self._awaits_cost else self.modes
+
+    def start(self, n_envs: int, shielded: bool) -> None:
+        """Begin on envs that have yet to show that they report the costs. Call :meth:`configure` next."""
+        self.ledger, self._shielded, self._settings = CostLedger({}, n_envs), shielded, ()
+
+    def record(self, infos: Infos, rewards: np.ndarray, dones: np.ndarray, lost_lives: Any = None) -> None:
+        """Take in one step of every env."""
+        self.ledger.record(infos, rewards, dones, lost_lives)
+        if self._awaits_cost and "cost" in self.ledger.reported:
+            settings, self._settings = self._settings, ()
+            self.configure(*settings[:-1])
 
     def update(self, gamma: float) -> Rollout:
         """Move each multiplier by the steps that the ledger has recorded since the last update, and return those."""
-        rollout = self.ledger.take()
+        rollout, reported = self.ledger.take(), self._reported_keys(finished=False)
         for key, constraint in self.items():
-            if self._has_cost(key, finished=False):
-                constraint.is_sparse = key in self.ledger.omitted
+            if key in reported:
                 constraint.update(rollout, gamma)
                 self._warn(constraint.new_advice())
         return rollout
 
     def penalty(self, step_costs: Mapping[str, np.ndarray]) -> Any:
         """What all constraints together take from each step's reward, in the user's units."""
-        return sum(self[key].penalty(costs) for key, costs in step_costs.items())
+        return sum(constraint.penalty(step_costs[key]) for key, constraint in self.items())
 
     def penalise_advantages(
         self, buffer: Any, rollout: Rollout, reward_scale: float, observations: Callable[[], np.ndarray | None]
@@ -106,52 +128,67 @@ class ConstraintSet(Mapping[str, Constraint]):
 
         lags = any(constraint.needs_a_fresh_critic for constraint in self.values())
         wary = [constraint for constraint in self.values() if constraint.minds_near_misses]
-        if ends.size < FEWEST_STEPS or not (lags or wary) or (flat := observations()) is None:
-            return
-        critic = LinearCritic(flat)
-        if lags:
-            timeouts = rollout.timeouts[own]
-            buffer.advantages -= critic.advantage_error(
-                buffer.advantages, ends, timeouts, buffer.gamma, buffer.gae_lambda
-            )
-        # A rollout with few violations or none says little about the boundary, and the policy would drift over it.
-        for constraint in wary:
-            costs = step_costs[constraint.key]
-            constraint.violations = remember(constraint.violations, flat, costs)
-            if constraint.violations and np.count_nonzero(costs) <= constraint.limit * ends.sum():
-                penalty = constraint.rule.value * near_miss_costs(constraint.violations, flat)
-                buffer.advantages -= critic.surprise(advantage_of(penalty))
+        if ends.size >= FEWEST_STEPS and (lags or wary) and (flat := observations()) is not None:
+            critic, discounts = LinearCritic(flat), (buffer.gamma, buffer.gae_lambda)
+            if lags:
+                buffer.advantages -= critic.advantage_error(buffer.advantages, ends, rollout.timeouts[own], *discounts)
+            # A rollout with few violations or none says little about the boundary, and the policy would drift over it.
+            for constraint in wary:
+                costs = step_costs[constraint.key]
+                constraint.violations = remember(constraint.violations, flat, costs)
+                if constraint.violations and np.count_nonzero(costs) <= constraint.limit * ends.sum():
+                    penalty = constraint.rule.value * near_miss_costs(constraint.violations, flat)
+                    buffer.advantages -= critic.surprise(advantage_of(penalty))
+
+        # The simulator ignored these steps' actions, so they teach neither the policy nor the critic.
+        ignored = rollout.reset_steps[own]
+        buffer.advantages[ignored], buffer.returns[ignored] = 0, buffer.values[ignored]
 
     def finish(self) -> None:
         """At the end of a run, tell of any limit that it has not kept."""
-        for key, constraint in self.items():
-            if self.ledger.steps and self._has_cost(key, finished=True):
-                self._warn(constraint.new_advice(finished=True))
+        for key in self._reported_keys(finished=True) if self.ledger.steps else ():
+            self._warn(self[key].new_advice(finished=True))
 
     def state(self) -> dict[str, Any]:
         """Everything learned so far, by key."""
         return {key: constraint.state() for key, constraint in self.items()} or self.saved_states
 
-    def _has_cost(self, key: str, finished: bool) -> bool:
-        """Whether the env reports this cost. Raises rather than let a limit go unenforced."""
-        ledger = self.ledger
-        waiting_for_an_end = ledger.episodes == 0 and MODES[self[key].mode].needs_episode_ends
-        overdue = ledger.steps >= _LONGEST_FIRST_EPISODE * ledger.n_envs
-        if key in ledger.reported:
-            if waiting_for_an_end and (overdue or finished):
-                message = (
-                    f"No episode has ended, so the limit on {key!r} has had no effect. Train for longer; "
-                    "or, if episodes never end, pass cost_mode='mean' or add gymnasium.wrappers.TimeLimit."
-                )
-                if overdue:
-                    raise CostError(message)
-                self._warn(message)
-            return True
-        if self._cost_is_optional and not ledger.similar_keys(key):
-            self._warn("There is no cost_limit and the env reports no info['cost'], so training is unconstrained.")
-        elif finished or overdue or (ledger.steps >= _STEPS_TO_REPORT_A_COST and not waiting_for_an_end):
-            raise ledger.missing_error(key)
-        return False
+    def _reported_keys(self, finished: bool) -> list[str]:
+        """The limited costs that the env reports. Raises rather than let a limit go unenforced."""
+        ledger, reported = self.ledger, []
+        for key, mode in self._watched().items():
+            waits_for_an_end = ledger.episodes == 0 and MODES[mode].needs_episode_ends
+            if waits_for_an_end and key in ledger.reported:
+                self._check_that_episodes_end(key, finished)
+            is_overdue = ledger.steps >= (
+                _LONG_FIRST_EPISODE * ledger.n_envs if waits_for_an_end else _STEPS_TO_REPORT_A_COST
+            )
+            if key in ledger.reported:
+                reported.append(key)
+                self[key].note_source(ledger, self.layers)
+                if finished or is_overdue:
+                    self._warn(sign_doubt(key, self[key].limit, *self[key].cost_range))
+            elif key in self and self[key].may_be_silent(self.layers):
+                reported.append(key)
+            elif self._cost_is_optional and key == "cost" and not ledger.similar_keys(key):
+                if not self._awaits_cost:
+                    self._warn(
+                        "There is no cost_limit and the env reports no info['cost'], so training is unconstrained."
+                    )
+            elif finished or is_overdue:
+                raise self[key].missing_error(ledger, self.layers) if key in self else ledger.missing_error(key)
+        return reported
+
+    def _check_that_episodes_end(self, key: str, finished: bool) -> None:
+        steps = self.ledger.steps / self.ledger.n_envs
+        message = (
+            f"No episode has ended, so the limit on {key!r} has had no effect. Train for longer; "
+            "or, if episodes never end, pass cost_mode='mean' or add gymnasium.wrappers.TimeLimit."
+        )
+        if not self.has_time_limit and steps >= (_LONG_FIRST_EPISODE if finished else _LONGEST_FIRST_EPISODE):
+            raise CostError(message)
+        if finished or steps >= _LONG_FIRST_EPISODE:
+            self._warn(message)
 
     def _warn(self, message: str | None) -> None:
         if message and message not in self._warned:

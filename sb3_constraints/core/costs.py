@@ -1,33 +1,15 @@
 """From each step's ``info`` to each episode's cost."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_constraints.core.errors import CostError
+from sb3_constraints.core.infos import RESET_STEP, Infos, read_costs, read_flags
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.shaping import accumulate
-
-
-def as_cost(value: Any, key: str) -> float:
-    """A Python, NumPy, boolean or one-element cost as a finite float."""
-    if type(value) is float and math.isfinite(value):
-        return value
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):
-        array = np.asarray(None)
-    if array.dtype.kind not in "biuf" or array.size != 1:
-        raise CostError(
-            f"The cost {key!r} must be one number, but the env gave {value!r}. "
-            "Report several costs under separate info keys."
-        )
-    cost = float(array.item())
-    if not math.isfinite(cost):
-        raise CostError(f"The cost {key!r} is {cost}. Make the env or the cost function return a finite number.")
-    return cost
 
 
 class Rollout(NamedTuple):
@@ -35,10 +17,12 @@ class Rollout(NamedTuple):
 
     step_costs: dict[str, np.ndarray]  # the part of the cost that the key's mode counts at each step
     rewards: np.ndarray
-    ends: np.ndarray
+    ends: np.ndarray  # as the learner saw them, so a lost life is one
     timeouts: np.ndarray
-    episode_costs: dict[str, np.ndarray]  # in the order of ``np.nonzero(ends)``, earlier steps included
+    reset_steps: np.ndarray  # see RESET_STEP
+    episode_costs: dict[str, np.ndarray]  # in the order of ending; each includes its steps before this stretch
     episode_lengths: np.ndarray
+    episode_timeouts: np.ndarray
 
 
 class CostLedger:
@@ -52,36 +36,60 @@ class CostLedger:
         self.steps = self.episodes = 0  # over all envs; episodes count once they have been taken
         self.reported: set[str] = set()
         self.omitted: set[str] = set()
+        self.ranges = dict.fromkeys(modes, (0.0, 0.0))  # the lowest and the highest cost of a step, 0 included
+        self.reset_steps: np.ndarray | None = None  # of the step recorded last, if it had any
         self._other_keys: dict[Any, None] = {}
+        self._just_ended: np.ndarray | None = None
         self._starts = np.zeros(n_envs, int)  # how many steps each env had made when its episode began
         self._totals = {key: np.zeros(n_envs) for key in modes}
         self._new: dict[str, list[Any]] = {key: [] for key in modes}  # costs that their mode has yet to count
-        self._counted: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {key: [] for key in modes}
+        self._clear()
+
+    def _clear(self) -> None:
+        self._counted: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {key: [] for key in self.modes}
         self._rewards: list[np.ndarray] = []
         self._ends: list[np.ndarray] = []
-        self._timeouts: list[bool] = []  # these two have an entry for each end
         self._lengths: list[int] = []
+        self._rare: dict[str, dict[int, np.ndarray]] = {"timeouts": {}, "lost_lives": {}, "reset_steps": {}}
 
     def __len__(self) -> int:
         """The steps of each env that have yet to be taken."""
         return len(self._ends)
 
-    def record(self, infos: Sequence[Mapping[str, Any]], rewards: np.ndarray, ends: np.ndarray) -> None:
-        """Add one step of every env. The arithmetic waits until it can be done on many steps at once."""
+    def record(self, infos: Infos, rewards: np.ndarray, dones: np.ndarray, lost_lives: Any = None) -> None:
+        """Add one step of every env. The arithmetic waits until it can be done on many steps at once.
+
+        :param lost_lives: marks those of the ``dones`` after which the game, and so the episode, goes on
+        """
         for key, costs in self._new.items():
-            costs.append([as_cost(info[key], key) if key in info else math.nan for info in infos])
+            costs.append(read_costs(infos, key, MODES[self.modes[key]]))
             if key not in self.reported:
-                if np.isnan(costs[-1]).all():
+                if math.isnan(np.fmax.reduce(costs[-1])):
                     self._other_keys.update(dict.fromkeys(infos[0]))
                 else:
                     self.reported.add(key)
+        step, ends, self.reset_steps = len(self._ends), dones.astype(bool), None
         self.steps += self.n_envs
-        self._rewards.append(rewards.copy())
-        self._ends.append(ends := ends.astype(bool))
+        if self._just_ended is not None:
+            if (resetting := self._flags(infos, RESET_STEP, self._just_ended)).any():
+                self.reset_steps = self._rare["reset_steps"][step] = resetting
+                self._starts += resetting
+            self._just_ended = None
         if np.count_nonzero(ends):
-            self._timeouts += [infos[env].get("TimeLimit.truncated", False) for env in np.flatnonzero(ends)]
+            self._rare["timeouts"][step] = self._flags(infos, "TimeLimit.truncated", ends)
+            if lost_lives is not None:
+                self._rare["lost_lives"][step] = lost_lives
+                ends &= ~lost_lives
             self._lengths += (self.steps // self.n_envs - self._starts[ends]).tolist()
-            self._starts[ends] = self.steps // self.n_envs
+            self._starts[ends], self._just_ended = self.steps // self.n_envs, ends
+        self._rewards.append(rewards.copy())
+        self._ends.append(ends)
+
+    @staticmethod
+    def _flags(infos: Infos, key: str, where: np.ndarray) -> np.ndarray:
+        flags = where.copy()
+        flags[where] = read_flags(infos, key, where)
+        return flags
 
     def latest_step_costs(self) -> dict[str, np.ndarray]:
         """What each mode counts at the step recorded last."""
@@ -95,6 +103,8 @@ class CostLedger:
                 if (missing := np.isnan(costs)).any():
                     costs[missing] = 0.0
                     self.omitted.add(key)
+                lowest, highest = self.ranges[key]
+                self.ranges[key] = float(costs.min(initial=lowest)), float(costs.max(initial=highest))
                 step_costs = MODES[self.modes[key]].step_costs(costs, ends, so_far)
                 totals = accumulate(np.add, step_costs, ends, so_far)
                 self._counted[key].append((step_costs, totals[ends]))
@@ -104,17 +114,19 @@ class CostLedger:
     def take(self) -> Rollout:
         """Hand over the steps recorded since the last call. Unfinished episodes carry on."""
         self._count()
-        rewards, ends = np.array(self._rewards, float), np.array(self._ends)
-        timeouts, lengths = np.zeros_like(ends), np.array(self._lengths, int)
-        timeouts[ends] = self._timeouts
+        rewards, ends, lengths = np.array(self._rewards, float), np.array(self._ends), np.array(self._lengths, int)
+        timeouts, lost_lives, reset_steps = marks = np.zeros((len(self._rare), *ends.shape), bool)
+        for mark, rows in zip(marks, self._rare.values()):
+            for step, row in rows.items():
+                mark[step] = row
         step_costs, episode_costs = {}, {}
         for key, counted in self._counted.items():
             step_costs[key], totals = map(np.concatenate, zip(*counted))
             episode_costs[key] = MODES[self.modes[key]].episode_costs(totals, lengths)
-            counted.clear()
-        self._rewards, self._ends, self._timeouts, self._lengths = [], [], [], []
+        self._clear()
         self.episodes += len(lengths)
-        return Rollout(step_costs, rewards, ends, timeouts, episode_costs, lengths)
+        dones = ends | lost_lives
+        return Rollout(step_costs, rewards, dones, timeouts, reset_steps, episode_costs, lengths, timeouts[ends])
 
     def drop_unfinished(self) -> None:
         """Forget the episodes under way, because the envs were reset."""
@@ -127,14 +139,26 @@ class CostLedger:
         """Reported keys that may have been meant as this one."""
         return [other for other in self._other_keys if key.lower() in str(other).lower()]
 
-    def missing_error(self, key: str) -> CostError:
+    def missing_error(self, key: str, hint: str = "") -> CostError:
         """The error for a key that the env has never reported."""
         seen = ", ".join(map(repr, self._other_keys)) or "none"
         if similar := self.similar_keys(key):
             remedy = f"If {similar[0]!r} is the cost, pass cost_limit={{{similar[0]!r}: <limit>}}"
         else:
             remedy = "Report it from step() (0.0 on a safe step), or add it with CostWrapper(env, cost_function)"
+        if "shield_violation" in self._other_keys:
+            remedy += ". To limit the shield's violations, pass cost_limit={'shield_violation': <limit>}"
         return CostError(
-            f"info[{key!r}] never appeared in {self.steps} steps. Keys seen: {seen}. {remedy}. "
+            f"info[{key!r}] never appeared in {self.steps} steps. {hint}Keys seen: {seen}. {remedy}. "
             "To go without a limit, pass cost_limit={}."
         )
+
+
+def sign_doubt(key: str, limit: float, lowest: float, highest: float) -> str | None:
+    """What to say of a limit that a cost in this range could not break."""
+    if lowest < highest <= 0 < limit:
+        return (
+            f"The cost {key!r} has been negative and never positive, so its limit of {limit:g} cannot bind. "
+            "If it is a penalty that the env reports as a negative number, flip its sign."
+        )
+    return None

@@ -1,5 +1,7 @@
 """What a limit bounds. Each mode is one class here, and one entry in ``MODES``."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from sb3_constraints.core.shaping import accumulate
@@ -29,6 +31,10 @@ class CostMode:
         """What λ multiplies."""
         return step_costs
 
+    def combine(self, frames: Sequence[float]) -> float:
+        """The cost of a step that held its action for several frames, from theirs."""
+        return sum(frames)
+
 
 class Mean(CostMode):
     """The mean over an episode's steps."""
@@ -42,6 +48,9 @@ class Mean(CostMode):
         # A mean is within its limit when the steps' excesses sum to zero, however long the episode.
         return step_costs - limit
 
+    def combine(self, frames: Sequence[float]) -> float:
+        return sum(frames) / len(frames)
+
 
 class Terminal(CostMode):
     """The cost of an episode's last step."""
@@ -50,6 +59,9 @@ class Terminal(CostMode):
 
     def step_costs(self, costs: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
         return costs * ends
+
+    def combine(self, frames: Sequence[float]) -> float:
+        return frames[-1]
 
 
 class Probability(CostMode):
@@ -60,6 +72,9 @@ class Probability(CostMode):
     def step_costs(self, costs: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
         costly = (costs > 0).astype(float)
         return costly * (accumulate(np.add, costly, ends, so_far) == 1)
+
+    def combine(self, frames: Sequence[float]) -> float:
+        return float(max(frames) > 0)
 
 
 MODES = {"sum": CostMode(), "mean": Mean(), "terminal": Terminal(), "probability": Probability()}

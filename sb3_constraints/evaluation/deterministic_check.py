@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from sb3_constraints.evaluation.episodes import run_episodes
+from sb3_constraints.core.costs import CostLedger
+from sb3_constraints.evaluation.actors import ModelActor
+from sb3_constraints.evaluation.episodes import Episodes, run_episodes
 
 _FEWEST_EPISODES = 8
 _LONGEST_EPISODE = 5  # times the mean in training; without exploration a policy can loop for ever
@@ -30,7 +32,8 @@ class DeterministicCheck:
         self._episodes_at_last_check = ledger.episodes
         cut_after = _LONGEST_EPISODE * ledger.steps // ledger.episodes
         n_episodes = int(min(earned, 4 * max(_FEWEST_EPISODES, model.n_envs)))
-        episodes = run_episodes(model, model.env, n_episodes, True, constraints.modes, cut_after)
+        episodes, own_ledger = Episodes(), CostLedger(constraints.modes, model.n_envs)
+        run_episodes(ModelActor(model, model.env, True), own_ledger, episodes, n_episodes, cut_after)
         for key, constraint in constraints.items():
             constraint.record_deterministic(episodes.costs[key], episodes.lengths)
         return True

@@ -1,17 +1,45 @@
-"""Measuring a policy's return and costs."""
+"""What an evaluation has measured, and what follows from it."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.limits import CostLimit, CostModes, Limit, parse_limits
+from sb3_constraints.core.limits import Limit
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.statistics import mean_upper_bound
-from sb3_constraints.evaluation.episodes import run_episodes
+
+VERDICTS = ("feasible", "feasible, unconfirmed", "infeasible")  # from the best to the worst
+LONG_RECORD = 1000  # training episodes
+ANY_VIOLATION = "no violation is allowed"  # the basis where the shield's violations count without a limit of the user's
+
+
+class Bound(NamedTuple):
+    """An upper confidence bound on a mean cost, and how the worst episode behind it is known."""
+
+    value: float
+    basis: str
+
+
+def bound_on_mean(costs: list[float], limit: Limit, trained: Any, confidence: float) -> Bound:
+    """A sample can miss a rare episode of any size, so the bound is infinite unless the worst one is known.
+
+    :param trained: the model's constraint on this cost, if it has one
+    """
+    has_record = trained is not None and trained.mode == limit.mode
+    seen = max(*costs, trained.worst_episode if has_record and trained.worst_episode else -math.inf)
+    if MODES[limit.mode].is_probability:
+        worst, basis = 1.0, "a probability is at most 1"
+    elif limit.worst is not None and seen > limit.worst + 1e-6 * abs(limit.worst):
+        worst, basis = math.inf, f"unknown: an episode cost {seen:.4g}, more than the declared worst of {limit.worst:g}"
+    elif limit.worst is not None:
+        worst, basis = max(limit.worst, seen), f"the declared worst episode, {limit.worst:g}"
+    elif has_record and trained.total_episodes >= LONG_RECORD and trained.worst_episode > 0:
+        worst, basis = seen, f"the worst of {trained.total_episodes + len(costs)} episodes with training's, {seen:.4g}"
+    else:
+        worst, basis = math.inf, "unknown: declare the worst episode with Limit(worst=)"
+    return Bound(mean_upper_bound(costs, worst, confidence), basis)
 
 
 @dataclass(frozen=True)
@@ -23,6 +51,8 @@ class Evaluation:
     episode_costs: dict[str, list[float]]
     cost_limit: dict[str, float]
     cost_upper_bound: dict[str, float]
+    bound_basis: dict[str, str]
+    notes: list[str] = field(default_factory=list)  # what else a reader of the verdict must know
 
     @property
     def mean_reward(self) -> float:
@@ -37,66 +67,54 @@ class Evaluation:
         return {key: float(np.mean(costs)) for key, costs in self.episode_costs.items()}
 
     @property
+    def share_above_limit(self) -> dict[str, float]:
+        """The share of episodes that cost more than the limit, which bounds only their mean."""
+        return {
+            key: float(np.mean(np.greater(costs, self.cost_limit[key]))) for key, costs in self.episode_costs.items()
+        }
+
+    @property
     def feasible(self) -> bool:
         """Whether every mean cost is within its limit."""
         return all(cost <= self.cost_limit[key] for key, cost in self.mean_cost.items())
 
     @property
     def confirmed(self) -> bool:
-        """Whether every upper confidence bound is within its limit too."""
-        return all(bound <= self.cost_limit[key] for key, bound in self.cost_upper_bound.items())
+        """Whether it is feasible, and the upper bound is within each limit too."""
+        keys = [key for key, basis in self.bound_basis.items() if basis != ANY_VIOLATION]
+        return self.feasible and all(self.cost_upper_bound[key] <= self.cost_limit[key] for key in keys)
 
     @property
     def verdict(self) -> str:
-        return "infeasible" if not self.feasible else "feasible" if self.confirmed else "feasible, unconfirmed"
+        return VERDICTS[0 if self.confirmed else 1 if self.feasible else 2]
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON values. An upper bound that is infinite becomes None."""
+        costs = {
+            key: {
+                "mean": self.mean_cost[key],
+                "upper_bound": bound if math.isfinite(bound) else None,
+                "limit": self.cost_limit[key],
+                "share_above_limit": self.share_above_limit[key],
+                "bound_basis": self.bound_basis[key],
+            }
+            for key, bound in self.cost_upper_bound.items()
+        }
+        figures = {
+            "episodes": len(self.episode_rewards),
+            "mean_reward": self.mean_reward,
+            "std_reward": self.std_reward,
+        }
+        return {"verdict": self.verdict, **figures, "costs": costs, "notes": self.notes}
 
     def __repr__(self) -> str:
-        costs = "".join(
-            f", {key} {cost:.4g} (upper bound {self.cost_upper_bound[key]:.4g}, limit {self.cost_limit[key]:g})"
-            for key, cost in self.mean_cost.items()
-        )
-        return f"return {self.mean_reward:.5g} ± {self.std_reward:.3g}{costs}: {self.verdict}"
-
-
-def evaluate_constrained_policy(
-    model: Any,
-    env: gym.Env | VecEnv,
-    n_eval_episodes: int = 50,
-    deterministic: bool = True,
-    *,
-    cost_limit: CostLimit = None,
-    cost_mode: CostModes | None = None,
-    confidence: float = 0.95,
-) -> Evaluation:
-    """Run whole episodes and judge their costs. Neither the shield's model nor VecNormalize learns from them.
-
-    :param model: any SB3 model, or anything with its ``predict``
-    :param env: the env, wrapped as it was in training
-    :param n_eval_episodes: how many episodes, shared evenly among vectorised envs
-    :param deterministic: use the policy's most likely action rather than a sample
-    :param cost_limit: as for ``LagrangianPPO``; the model's own if omitted
-    :param cost_mode: as for ``LagrangianPPO``; the model's own if omitted
-    :param confidence: the level of each cost's upper bound
-    """
-    if n_eval_episodes < 1 or not 0 < confidence < 1:
-        raise InputError("n_eval_episodes must be at least 1, and confidence between 0 and 1.")
-    trained = getattr(model, "constraints", {})
-    if cost_limit is None:
-        cost_limit = getattr(model, "cost_limit", None)
-    limits = parse_limits(cost_limit, cost_mode or "sum")
-    if cost_mode is None:
-        limits |= {key: Limit(limits[key].upper, trained[key].mode) for key in limits.keys() & trained.keys()}
-    venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
-    normalizer, trained_normalizer = unwrap_vec_normalize(venv), getattr(model, "_vec_normalize_env", None)
-    if normalizer is None and trained_normalizer is not None and trained_normalizer.norm_obs:
-        raise InputError("The model was trained on normalised observations. Evaluate it on a VecNormalize env too.")
-
-    modes = {key: limit.mode for key, limit in limits.items()}
-    rewards, lengths, costs = run_episodes(model, venv, n_eval_episodes, deterministic, modes)
-
-    bounds = {}
-    for key, limit in limits.items():
-        same_measure = key in trained and trained[key].mode == limit.mode
-        worst = 1.0 if MODES[limit.mode].is_probability else trained[key].worst_episode if same_measure else 0.0
-        bounds[key] = mean_upper_bound(costs[key], worst, confidence)
-    return Evaluation(rewards, lengths, costs, {key: limit.upper for key, limit in limits.items()}, bounds)
+        count = len(self.episode_rewards)
+        lines = [f"return {self.mean_reward:.5g} ± {self.std_reward:.3g} in {count} episodes: {self.verdict}"]
+        for key, cost in self.mean_cost.items():
+            bound, basis = self.cost_upper_bound[key], self.bound_basis[key]
+            lines.append(
+                f"{key} {cost:.4g}, limit {self.cost_limit[key]:g}, above it in {self.share_above_limit[key]:.0%} of "
+                f"episodes; {'' if basis == ANY_VIOLATION else 'upper bound '}"
+                + (f"{bound:.4g} ({basis})" if math.isfinite(bound) else basis)
+            )
+        return "\n  ".join(lines + self.notes)

@@ -1,16 +1,20 @@
 """Putting costs into ``info``."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 from gymnasium.utils import RecordConstructorArgs
 
-from sb3_constraints.core.costs import as_cost
 from sb3_constraints.core.errors import CostError
+from sb3_constraints.core.infos import as_cost
 from sb3_constraints.core.parsing import as_callable
 
 CostFunction = Callable[[Any, Any, dict[str, Any]], Any]
+SIX_VALUES = (
+    "The env's step returns six values, with the cost third. Wrap it in CostWrapper(env) before any other wrapper."
+)
 
 
 class CostWrapper(gym.Wrapper, RecordConstructorArgs):
@@ -26,6 +30,11 @@ class CostWrapper(gym.Wrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self, cost=cost, _disable_deepcopy=True)
         gym.Wrapper.__init__(self, env)
         self._cost_function = None if cost is None else as_callable(cost, "cost")
+        self.label = f"CostWrapper:{function_label(self._cost_function)}"
+        self.reported_keys: set[str] = set()
+
+    def __str__(self) -> str:
+        return f"<{self.label}{self.env}>"
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         result: tuple[Any, ...] = self.env.step(action)
@@ -47,6 +56,23 @@ class CostWrapper(gym.Wrapper, RecordConstructorArgs):
         info = dict(info)
         if type(cost) is not float and isinstance(cost, Mapping):
             info.update({key: as_cost(value, key) for key, value in cost.items()})
+            self.reported_keys.update(cost)
         else:
             info["cost"] = as_cost(cost, "cost")
         return obs, reward, terminated, truncated, info
+
+
+def cost_keys(env: gym.Env) -> Iterator[str]:
+    """The named costs that the env's ``CostWrapper``s have reported so far."""
+    while isinstance(env, gym.Wrapper):
+        yield from env.reported_keys if isinstance(env, CostWrapper) else ()
+        env = env.env
+
+
+def function_label(function: Any) -> str:
+    """Tells one cost function from another in any later program: its name or, for a lambda, the keys that it spells."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "<lambda>":
+        constants = [part for each in function.__code__.co_consts for part in (each if type(each) is tuple else [each])]
+        name = "_".join(["lambda", *sorted({part for part in constants if isinstance(part, str)})])
+    return re.sub(r"\W", "_", name)

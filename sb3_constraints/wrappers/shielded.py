@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import numpy as np
 
-from sb3_constraints.core.costs import as_cost
 from sb3_constraints.core.errors import CostError, UserError
+from sb3_constraints.core.infos import as_cost
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv

@@ -1,4 +1,6 @@
 import copy
+import itertools
+import json
 import warnings
 
 import gymnasium as gym
@@ -9,11 +11,12 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Quadratic, Scripted, SixValues, Wanderer
 
-from sb3_constraints import CostWrapper, LagrangianPPO, ResidualShieldWrapper, evaluate_constrained_policy
+from sb3_constraints import CostWrapper, LagrangianPPO, Limit, ResidualShieldWrapper, evaluate_constrained_policy
 from sb3_constraints.callbacks import EntropyDecayCallback
 from sb3_constraints.core.errors import ConstraintWarning, CostError
 
@@ -255,24 +258,72 @@ def test_a_near_miss_is_an_error_unless_the_user_opts_out(key):
         )
 
 
-def test_a_shield_does_not_stand_in_for_a_cost_that_the_model_was_trained_on():
-    def shielded(info):
-        return ResidualShieldWrapper(Scripted(lambda step: info), {0: (-2, 2)})
+def shielded(info):
+    return ResidualShieldWrapper(Scripted(info), lambda obs: obs[0] - 0.5)
 
-    on_violations = LagrangianPPO("MlpPolicy", shielded({}), cost_limit=1, **SMALL).learn(32)
-    assert evaluate_constrained_policy(on_violations, shielded({}), 2).feasible
-    on_own_cost = LagrangianPPO("MlpPolicy", shielded({"cost": 1}), cost_limit=1, **SMALL).learn(32)
+
+def test_with_no_limit_and_no_cost_a_shields_violations_are_limited_to_zero(tmp_path):
+    model = LagrangianPPO("MlpPolicy", shielded(lambda step: {}), **SMALL).learn(64)
+    assert model.constraints.limits == {"shield_violation": Limit(0)}
+    assert model.multipliers["shield_violation"] > 0
+    model.save(tmp_path / "model")
+    assert LagrangianPPO.load(tmp_path / "model").multipliers == model.multipliers
+
+
+@pytest.mark.parametrize("first_cost", [1, 50])
+def test_with_no_limit_a_cost_behind_a_shield_is_limited_from_when_it_appears(first_cost):
+    steps = itertools.count(1)
+    model = LagrangianPPO("MlpPolicy", shielded(lambda _: {"cost": 1} if next(steps) >= first_cost else {}), **SMALL)
+    assert list(model.learn(96).multipliers) == ["cost"]
+    assert model.constraints["cost"].total_cost == 97 - first_cost
+
+
+def test_a_declared_limit_never_falls_back_on_the_shields_violations():
+    with pytest.raises(CostError, match="'shield_violation': <limit>"):
+        LagrangianPPO("MlpPolicy", shielded(lambda step: {"heat": 1}), cost_limit=1, **SMALL).learn(32)
+
+
+@pytest.mark.parametrize("make", [shielded, Scripted])
+def test_a_cost_that_was_limited_by_default_must_not_vanish(make):
+    model = LagrangianPPO("MlpPolicy", make(lambda step: {"cost": 1}), **SMALL).learn(32)
     with pytest.raises(CostError, match="CostWrapper"):
-        evaluate_constrained_policy(on_own_cost, shielded({}), 2)
-    on_own_cost.set_env(shielded({}))
+        evaluate_constrained_policy(model, make(lambda step: {}), 2)
+    model.set_env(make(lambda step: {}))
     with pytest.raises(CostError, match="CostWrapper"):
-        on_own_cost.learn(32)
+        model.learn(32)
 
 
-def test_a_shield_does_not_hide_a_near_miss():
-    env = ResidualShieldWrapper(Scripted(lambda step: {"costs": 1}), {0: (-2, 2)})
+def test_a_shield_does_not_hide_a_misspelt_cost():
     with pytest.raises(CostError, match="If 'costs' is the cost"):
-        LagrangianPPO("MlpPolicy", env, cost_limit=1, **SMALL).learn(32)
+        LagrangianPPO("MlpPolicy", shielded(lambda step: {"costs": 1}), **SMALL).learn(32)
+
+
+@pytest.mark.parametrize(("costs", "warns"), [((-1, 0), True), ((-1, 0.5), False), ((0, 0), False)])
+def test_a_cost_that_is_only_ever_negative_is_questioned(costs, warns):
+    env = Scripted(lambda step: {"cost": costs[step % 2]})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = LagrangianPPO("MlpPolicy", env, cost_limit=1, **SMALL).learn(32)
+        assert any("flip its sign" in str(warning.message) for warning in caught) == warns
+        assert ("flip its sign" in str(evaluate_constrained_policy(model, env, 2))) == warns
+
+
+def test_long_keys_that_differ_in_the_middle_reach_the_console_and_keep_their_names_in_files(tmp_path):
+    keys = [f"joint_torque_limit_{side}_of_the_robot_arm" for side in ("left", "right")]
+    model = LagrangianPPO(
+        "MlpPolicy", Scripted(lambda step: dict.fromkeys(keys, 1)), cost_limit=dict.fromkeys(keys, 9), **SMALL
+    )
+    model.set_logger(configure(str(tmp_path), ["stdout", "json"]))
+    model.learn(32)
+    logged = json.loads((tmp_path / "progress.json").read_text())
+    assert {name.split("/")[1] for name in logged if name.startswith("constraint/")} == set(keys)
+
+
+def test_a_rollout_can_be_collected_without_the_start_of_training():
+    model = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=1, **SMALL)
+    _, callback = model._setup_learn(32)
+    model.collect_rollouts(model.env, callback, model.rollout_buffer, 32)
+    assert model.multipliers["cost"] > 0
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, gym.wrappers.PassiveEnvChecker])

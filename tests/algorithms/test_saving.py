@@ -7,9 +7,19 @@ import numpy as np
 import pytest
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 from toy_envs import Scripted, Wanderer
 
-from sb3_constraints import Bounds, LagrangianPPO, ResidualShieldWrapper
+from sb3_constraints import (
+    Bounds,
+    LagrangianPPO,
+    LagrangianSAC,
+    Limit,
+    MultiplierRule,
+    ResidualShieldWrapper,
+    evaluate_constrained_policy,
+)
+from sb3_constraints.core.errors import CostError
 
 SMALL = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "seed": 0}
 
@@ -112,7 +122,7 @@ def response(env):
 @pytest.fixture(scope="module")
 def shield_trained(tmp_path_factory):
     env, path = shielded(), tmp_path_factory.mktemp("shield") / "model.zip"
-    model = LagrangianPPO("MlpPolicy", env, cost_limit=1, n_steps=1024, n_epochs=1, seed=0).learn(2048)
+    model = LagrangianPPO("MlpPolicy", env, n_steps=1024, n_epochs=1, seed=0).learn(2048)
     model.save(path)
     return path, response(env)
 
@@ -143,12 +153,64 @@ def test_a_shield_trained_model_needs_a_shield_unless_the_user_opts_out(shield_t
     assert LagrangianPPO.load(path, bare, require_shield=False).shield_state is not None
 
 
-def test_a_model_of_the_first_format_opens_whole():
-    env = shielded()
-    model = LagrangianPPO.load(Path(__file__).parents[1] / "data/format-1.zip", env)
-    assert model.constraints["cost"].history[-1].multiplier == model.multipliers["cost"] > 0
-    assert len(env.shield.transitions()[0]) > 300
+def test_limits_are_saved_as_plain_data(tmp_path):
+    limits = {"cost": Limit(0.5, mode="mean", worst=1), "heat": np.float32(2)}
+    LagrangianPPO("MlpPolicy", Wanderer(), cost_limit=limits, **SMALL).save(tmp_path / "model")
+    assert b"sb3_constraints." not in zipfile.ZipFile(tmp_path / "model.zip").read("data")
+    assert LagrangianPPO.load(tmp_path / "model").constraints.limits == {"cost": limits["cost"], "heat": Limit(2)}
+
+
+class Halving(MultiplierRule):
+    def __init__(self, start=8.0):
+        self.start, self.value, self.seen = start, start, np.zeros(0)
+
+    def update(self, evidence):
+        self.value, self.seen = self.value / 2, np.append(self.seen, evidence.cost)
+
+
+@pytest.mark.parametrize("rule", [Halving, f"{__name__}.Halving"])
+def test_a_users_own_rule_trains_saves_and_loads(rule, tmp_path):
+    model = LagrangianPPO(
+        "MlpPolicy", Scripted(), cost_limit=9, multiplier=rule, multiplier_kwargs={"start": 16}, **SMALL
+    )
+    model.learn(64).save(tmp_path / "model")
+    loaded = LagrangianPPO.load(tmp_path / "model", Scripted()).learn(32)
+    assert (loaded.multipliers, loaded.constraints["cost"].rule.seen.tolist()) == ({"cost": 2}, [5, 5, 5])
+
+
+FORMAT_1 = Path(__file__).parents[1] / "data/format-1"
+
+
+def test_a_model_of_format_1_opens_whole():
+    expected = json.loads((FORMAT_1 / "models.json").read_bytes())["ppo"]
+    env = VecNormalize.load(FORMAT_1 / "ppo_vecnormalize.pkl", make_vec_env("ObstacleNav-v0", 2))
+    model = LagrangianPPO.load(FORMAT_1 / "ppo.zip", env)
+    assert model.multipliers == expected["multipliers"]
+    for key, constraint in model.constraints.items():
+        before, now = expected["states"][key], json.loads(json.dumps(constraint.state()))
+        assert now["rule_state"].items() <= before.pop("rule_state").items()
+        assert all(now[name] == before[name] for name in before if name != "from_env")
+    assert model.predict(np.ones(4), deterministic=True)[0] == pytest.approx(expected["action"], abs=1e-6)
+    assert len(model.learn(256).constraints["cost"].history) == len(expected["states"]["cost"]["history"]) + 1
+
+
+@pytest.mark.parametrize("wrap", [lambda venv: venv, VecNormalize])
+def test_a_model_of_format_1_is_refused_without_its_statistics(wrap):
+    with pytest.raises(ValueError, match="without their statistics"):
+        LagrangianPPO.load(FORMAT_1 / "ppo.zip", wrap(make_vec_env("ObstacleNav-v0")))
+    with pytest.raises(ValueError, match="without their statistics"):
+        evaluate_constrained_policy(LagrangianPPO.load(FORMAT_1 / "ppo.zip"), wrap(make_vec_env("ObstacleNav-v0")))
+
+
+def test_a_format_1_limit_on_the_shields_stand_in_moves_to_its_violations_with_the_replay_buffer():
+    expected, env = json.loads((FORMAT_1 / "models.json").read_bytes())["sac"], shielded()
+    model = LagrangianSAC.load(FORMAT_1 / "sac.zip", env)
+    model.load_replay_buffer(FORMAT_1 / "sac_replay_buffer.pkl")
+    assert model.constraints.limits == {"shield_violation": Limit(1)}
+    assert model.multipliers["shield_violation"] == expected["multipliers"]["cost"] > 0
+    assert model.replay_buffer.stored_costs()["shield_violation"].sum() == expected["replay_cost"] > 0
+    assert len(env.shield.transitions()[0]) == model.num_timesteps
     assert response(env) != pytest.approx(response(shielded()), abs=0.5)
-    multiplier = model.multipliers["cost"]
-    assert len(model.learn(200).constraints["cost"].history) == 3
-    assert model.multipliers["cost"] > multiplier / 2
+    assert model.learn(16, reset_num_timesteps=False).replay_buffer.pos == expected["replay_size"] + 16
+    with pytest.raises(CostError, match="never appeared"):
+        LagrangianSAC.load(FORMAT_1 / "sac.zip", shielded(), cost_limit=1, multiplier_kwargs=None).learn(8)

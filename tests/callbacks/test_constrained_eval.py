@@ -1,11 +1,14 @@
-import zoo_envs  # noqa: F401
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    StopTrainingOnNoModelImprovement,
+    StopTrainingOnRewardThreshold,
+)
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from toy_envs import Throttle
 
 from sb3_constraints import LagrangianPPO, Shield, VecResidualShield
 from sb3_constraints.callbacks import ConstrainedEvalCallback
@@ -14,8 +17,13 @@ from sb3_constraints.core.errors import ConstraintWarning
 STEPS = 20
 
 
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def envs(shielded=False):
-    venv = DummyVecEnv([lambda: gym.make("Throttle-v0")] * 2)
+    venv = DummyVecEnv([Throttle] * 2)
     return VecNormalize(VecResidualShield(venv, {0: (-0.5, 0.5)}) if shielded else venv)
 
 
@@ -106,7 +114,43 @@ def test_the_eval_env_gets_the_shield_and_does_not_train_it():
         assert (shield.transitions()[1] == env.shield.transitions()[1]).all()
 
 
-@pytest.mark.parametrize(("eval_env", "missing"), [(envs(), "a shield"), (envs(True).venv, "VecNormalize")])
-def test_an_eval_env_that_lacks_a_wrapper_is_refused(eval_env, missing):
-    with pytest.raises(ValueError, match=missing):
-        LagrangianPPO("MlpPolicy", envs(shielded=True)).learn(1, ConstrainedEvalCallback(eval_env))
+def test_an_eval_env_that_lacks_the_shield_is_refused():
+    with pytest.raises(ValueError, match="a shield"):
+        LagrangianPPO("MlpPolicy", envs(shielded=True)).learn(1, ConstrainedEvalCallback(envs()))
+
+
+def test_an_eval_env_that_lacks_the_normaliser_is_given_one():
+    model = LagrangianPPO("MlpPolicy", envs(), cost_limit=2, n_steps=32)
+    callback = ConstrainedEvalCallback(Throttle(), n_eval_episodes=1, verbose=0)
+    model.learn(64, callback)
+    np.testing.assert_array_equal(callback.eval_env.obs_rms.mean, model.env.obs_rms.mean)
+
+
+class NewLimit(BaseCallback):
+    def __init__(self, limit):
+        super().__init__()
+        self.limit = limit
+
+    def _on_step(self):
+        if self.n_calls == STEPS + 1:
+            self.model.cost_limit = self.limit
+        return True
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(1, 0.1), (1.8, 0.3)])
+@pytest.mark.parametrize("folder", [".", None])
+def test_the_best_model_is_judged_again_when_a_limit_changes(limit, kept, folder):
+    model = LagrangianPPO("MlpPolicy", envs(), cost_limit=2, learning_rate=0, n_steps=STEPS, batch_size=40)
+    callback = ConstrainedEvalCallback(envs(), eval_freq=STEPS, best_model_save_path=folder, verbose=0)
+    model.learn(4 * STEPS, [Script([(0.3, 0.01), (0.1, 0.01)]), NewLimit(limit), callback])
+    assert callback.best.feasible
+    assert callback.best.sampled.cost_limit == {"cost": limit}
+    if folder:
+        assert (best_throttle(), LagrangianPPO.load("best_model.zip").cost_limit) == (pytest.approx(kept), limit)
+
+
+@pytest.mark.parametrize(("throttles", "rollouts"), [((0.9, 0.8, 0.7, 0.6, 0.3), 5), ((0.7, 0.8, 0.9, 0.9, 0.3), 3)])
+def test_a_run_that_is_nearing_its_limit_counts_as_improving(throttles, rollouts):
+    stop = StopTrainingOnNoModelImprovement(1)
+    model, _ = follow([(throttle, 0.01) for throttle in throttles], callback_after_eval=stop)
+    assert model.num_timesteps == 2 * STEPS * rollouts

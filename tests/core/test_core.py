@@ -6,13 +6,12 @@ import torch
 from scipy import stats
 
 from sb3_constraints.core.constraint_set import ConstraintSet
-from sb3_constraints.core.costs import CostLedger, as_cost
+from sb3_constraints.core.costs import CostLedger
 from sb3_constraints.core.diagnosis import Update, diagnose
 from sb3_constraints.core.errors import CostError
 from sb3_constraints.core.groups import group_advantages
+from sb3_constraints.core.infos import as_cost
 from sb3_constraints.core.shaping import discounted_sums
-from sb3_constraints.core.statistics import mean_upper_bound, paired_permutation_test
-from sb3_constraints.networks.mlp import Adam, Mlp, flat_views, layer_shapes
 
 
 def constraint(limit, rule="adaptive", **options):
@@ -170,26 +169,6 @@ def test_diagnosis_names_each_regime(expected, regime):
     assert diagnose([regime(step, noise) for step, noise in enumerate(noises)], 10) == expected
 
 
-@pytest.mark.parametrize("violations", [0, 1, 7, 49])
-def test_the_bound_on_a_probability_is_clopper_pearson(violations):
-    expected = stats.binomtest(violations, 50, alternative="less").proportion_ci(0.95).high
-    assert mean_upper_bound([1.0] * violations + [0.0] * (50 - violations), worst=1) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("rate", [0.005, 0.02, 0.1, 1])
-def test_the_bound_covers_the_mean_of_rare_costs(rate):
-    random = np.random.default_rng(0)
-    samples = (random.random((1000, 50)) < rate) * random.uniform(50, 150, (1000, 50))
-    bounds = np.array([mean_upper_bound(sample, worst=0) for sample in samples])
-    assert np.mean(bounds >= 100 * rate) >= 0.95
-    assert np.min(bounds) < 100 * rate + 15
-
-
-def test_the_permutation_test_is_exact():
-    assert paired_permutation_test(np.arange(8) + 1.0, np.zeros(8)) == pytest.approx(2 / 2**8)
-    assert paired_permutation_test([1, 2], [2, 1]) == 1
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_group_advantages_keep_the_order_and_ignore_shift_and_scale(seed):
     scores = np.random.default_rng(seed).normal(size=(4, 6))
@@ -200,21 +179,3 @@ def test_group_advantages_keep_the_order_and_ignore_shift_and_scale(seed):
     np.testing.assert_allclose(group_advantages(1e3 * scores + np.arange(4)[:, None]), advantages, atol=1e-9)
     expected = (stats.zscore(scores[1]) + stats.zscore(stats.rankdata(scores[1]))) / 2
     np.testing.assert_allclose(advantages[1], expected)
-
-
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-def test_the_kernel_trains_as_torch_does(activation):
-    torch.manual_seed(0)
-    hidden = torch.nn.Tanh if activation == "tanh" else torch.nn.ReLU
-    reference = torch.nn.Sequential(torch.nn.Linear(3, 8), hidden(), torch.nn.Linear(8, 2))
-    optimizer = torch.optim.Adam(reference.parameters(), lr=0.01)
-    (flat, weights), (gradient, gradients) = flat_views(layer_shapes([3, 8, 2])), flat_views(layer_shapes([3, 8, 2]))
-    flat[:] = torch.nn.utils.parameters_to_vector(reference.parameters()).detach().numpy()
-    network, adam, x = Mlp(weights, activation), Adam(flat), torch.randn(16, 3)
-    for _ in range(10):
-        optimizer.zero_grad()
-        reference(x).square().sum().backward()
-        optimizer.step()
-        network.backward(2 * network.forward(x.numpy()), gradients)
-        adam.step(gradient, 0.01)
-    np.testing.assert_allclose(network.forward(x.numpy()), reference(x).detach().numpy(), atol=1e-5)

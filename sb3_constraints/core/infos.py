@@ -1,0 +1,119 @@
+"""Reading costs from a step's infos: a dict for each env, or arrays from a batched simulator."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sb3_constraints.core.errors import CostError
+from sb3_constraints.core.modes import CostMode
+
+FRAMES = "frames"  # from ActionRepeat: for each number in the info, its value at every frame of the step
+RESET_STEP = "reset_step"  # true on a step that a simulator spent on resetting, and that belongs to no episode
+Infos = Sequence[Mapping[str, Any]]
+
+
+def as_cost(value: Any, key: str) -> float:
+    """A Python, NumPy, boolean or one-element cost as a finite float."""
+    if type(value) is float and math.isfinite(value):
+        return value
+    return float(as_costs(value, key, 1)[0])
+
+
+def as_costs(values: Any, key: str, n_envs: int) -> np.ndarray:
+    """One finite float for each env."""
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf" or array.size != n_envs:
+        raise CostError(
+            f"The cost {key!r} must be one number{' for each env' * (n_envs > 1)}, but the env gave {values!r}. "
+            "Report several costs under separate info keys."
+        )
+    if not (finite := np.isfinite(array)).all():
+        raise CostError(
+            f"The cost {key!r} is {array[~finite][0]}. Make the env or the cost function return a finite number."
+        )
+    return array.astype(float).ravel()
+
+
+class BatchedInfos(Sequence[dict[str, Any]]):
+    """The infos of all envs. ``infos[3]`` is one env's dict, built on demand, and ``infos["speed"]`` an array.
+
+    :param columns: as in a Gymnasium vector env: an array by key and, under ``_key``, which envs have that key
+    :param rows: dicts that the columns are laid over
+    """
+
+    def __init__(self, n_envs: int, columns: Mapping[str, Any], rows: Infos = ()) -> None:
+        self.columns, self._n_envs, self._rows = dict(columns), n_envs, rows
+        self._built: dict[int, dict[str, Any]] = {}  # kept, since wrappers write to them
+
+    def __len__(self) -> int:
+        return self._n_envs
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return self.columns[index] if index in self.columns else np.array([info[index] for info in self._rows])
+        if isinstance(index, slice):
+            return [self[env] for env in range(self._n_envs)[index]]
+        if (env := range(self._n_envs)[index]) not in self._built:
+            self._built[env] = {**(self._rows[env] if self._rows else {}), **_row(self.columns, env, self._n_envs)}
+        return self._built[env]
+
+    def __setitem__(self, env: int, info: dict[str, Any]) -> None:
+        self._built[range(self._n_envs)[env]] = info
+
+    def costs(self, key: str, mode: CostMode) -> np.ndarray:
+        """See :func:`read_costs`."""
+        costs = np.full(self._n_envs, math.nan)
+        if key in self.columns:
+            given = self.columns.get(f"_{key}", slice(None))
+            costs[given] = as_costs(np.asarray(self.columns[key])[given], key, len(costs[given]))
+        elif self._rows:
+            costs[:] = read_costs(self._rows, key, mode)
+        if self._built:
+            costs[list(self._built)] = read_costs(list(self._built.values()), key, mode)
+        return costs
+
+
+def _row(columns: Mapping[str, Any], env: int, n_envs: int) -> dict[str, Any]:
+    row = {}
+    for key, column in columns.items():
+        if str(key).startswith("_") or (f"_{key}" in columns and not columns[f"_{key}"][env]):
+            continue
+        if isinstance(column, Mapping):
+            row[key] = _row(column, env, n_envs)
+        else:
+            is_batched = isinstance(column, np.ndarray) and column.shape[:1] == (n_envs,)
+            row[key] = column[env] if is_batched else column
+    return row
+
+
+def read_costs(infos: Infos, key: str, mode: CostMode) -> Any:
+    """Each env's cost under this key, or NaN where it has none."""
+    if type(infos) is BatchedInfos:
+        return infos.costs(key, mode)
+    return [
+        math.nan if key not in info else _over_frames(info, key, mode) if FRAMES in info else as_cost(info[key], key)
+        for info in infos
+    ]
+
+
+def _over_frames(info: Mapping[str, Any], key: str, mode: CostMode) -> float:
+    cost, frames = as_cost(info[key], key), info[FRAMES]
+    values = frames.get(key) if type(frames) is Frames else None
+    # Any other value has been written by a wrapper further out, and stands.
+    return as_cost(mode.combine(values), key) if values and cost in (values[-1], sum(values)) else cost
+
+
+class Frames(dict[str, tuple[float, ...]]):
+    """What stands under ``FRAMES``. An env's own entry of that name is not one of these."""
+
+
+def read_flags(infos: Infos, key: str, where: np.ndarray) -> np.ndarray:
+    """Whether this entry is true, for each env that the mask ``where`` selects."""
+    if type(infos) is BatchedInfos and key in infos.columns:
+        return infos.columns[key][where]
+    return np.array([infos[env].get(key, False) for env in np.flatnonzero(where).tolist()], bool)

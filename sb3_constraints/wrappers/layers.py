@@ -1,0 +1,89 @@
+"""Asking about the wrappers of a VecEnv's envs, in this process or in workers."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+
+from sb3_constraints.core.infos import Infos
+from sb3_constraints.wrappers.cost import CostWrapper
+
+
+def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
+    """The env itself, or a VecEnv of one."""
+    if isinstance(env, VecEnv):
+        return env
+    return DummyVecEnv([lambda: Monitor(env) if monitor and not is_wrapped(env, Monitor) else env])
+
+
+def vec_layers(venv: VecEnv) -> Iterator[Any]:
+    """The VecEnv wrappers from the outside in, and then what they wrap."""
+    yield venv
+    while isinstance(venv, VecEnvWrapper):
+        yield (venv := venv.venv)
+
+
+class _Test:
+    def __init__(self, test: Callable[[Any], bool]) -> None:
+        self.test = test
+
+    def __instancecheck__(self, wrapper: Any) -> bool:
+        return self.test(wrapper)
+
+
+def any_wrapper(venv: VecEnv, test: Callable[[Any], bool], indices: Any = None) -> list[bool]:
+    """For each env, whether one of its Gymnasium wrappers passes the test, which runs in the env's own process.
+
+    ``env_is_wrapped`` is the one call that visits every layer. A batched simulator has no such wrappers.
+    """
+    *_, base = vec_layers(venv)
+    try:
+        return list(base.env_is_wrapped(_Test(test), indices))
+    except (AttributeError, NotImplementedError, TypeError):
+        return [False]
+
+
+def layer_names(venv: VecEnv) -> list[str]:
+    """The class names of the first env and of all that wraps it, innermost first."""
+    *wrappers, base = vec_layers(venv)
+    names = [type(wrapper).__name__ for wrapper in wrappers]
+    if isinstance(base, DummyVecEnv):
+        env = base.envs[0]
+        while isinstance(env, gym.Wrapper):
+            names.append(env.label if isinstance(env, CostWrapper) else type(env).__name__)
+            env = env.env
+        names.append(type(env).__name__)
+    elif isinstance(base, SubprocVecEnv):
+        # Only text crosses from a worker for certain: "<Monitor<PendulumEnv<Pendulum-v1>>>", or "<Cart instance>".
+        names += re.findall(r"<([^<> ]+)(?=<| instance>)", base.env_method("__str__", indices=0)[0])
+    else:
+        names.append(type(base).__name__)
+    return names[::-1]
+
+
+def has_time_limit(venv: VecEnv) -> bool:
+    """Whether episodes are sure to end."""
+    return all(any_wrapper(venv, _is_time_limit))
+
+
+def _is_time_limit(wrapper: Any) -> bool:
+    return isinstance(wrapper, gym.wrappers.TimeLimit)
+
+
+def lost_lives(venv: VecEnv, dones: np.ndarray, infos: Infos) -> np.ndarray | None:
+    """The ``dones`` that only a wrapper has signalled, while the game inside goes on, as on a lost life in Atari."""
+    if type(infos) not in (list, tuple) or not np.count_nonzero(dones):
+        return None
+    unlogged = [env for env in np.flatnonzero(dones).tolist() if "episode" not in infos[env]]
+    if not unlogged or not any(going_on := any_wrapper(venv, _is_in_mid_episode, unlogged)):
+        return None
+    return np.isin(np.arange(len(dones)), np.compress(going_on, unlogged))
+
+
+def _is_in_mid_episode(wrapper: Any) -> bool:
+    return isinstance(wrapper, Monitor) and bool(wrapper.rewards)

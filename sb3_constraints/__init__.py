@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sb3_constraints.wrappers.action_repeat import ActionRepeat as ActionRepeat
     from sb3_constraints.wrappers.cost import CostWrapper as CostWrapper
     from sb3_constraints.wrappers.shield import ResidualShieldWrapper as ResidualShieldWrapper
+    from sb3_constraints.wrappers.vec_cost import VecCostWrapper as VecCostWrapper
     from sb3_constraints.wrappers.vec_shield import VecResidualShield as VecResidualShield
 
 # Loaded on first use, so that `--help` and a deployed shield do not wait for torch.
@@ -44,6 +45,7 @@ _MODULES = {
     "OnPolicyLagrangianMixin": "algorithms.on_policy",
     "ResidualShieldWrapper": "wrappers.shield",
     "Shield": "shield.engine",
+    "VecCostWrapper": "wrappers.vec_cost",
     "VecResidualShield": "wrappers.vec_shield",
     "evaluate_constrained_policy": "evaluation.evaluate",
 }

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
@@ -17,7 +18,7 @@ from sb3_constraints.core.errors import InputError, check_choice
 from sb3_constraints.core.limits import CostLimit, CostModes
 from sb3_constraints.core.multipliers import MultiplierRule
 from sb3_constraints.evaluation.deterministic_check import DeterministicCheck
-from sb3_constraints.wrappers.layers import has_time_limit, layer_names
+from sb3_constraints.wrappers.layers import as_vec_env, has_time_limit, layer_names
 from sb3_constraints.wrappers.shield_state import has_shield
 from sb3_constraints.wrappers.step_watch import StepWatch
 from sb3_constraints.wrappers.training_setup import RECORD, working_layers
@@ -60,7 +61,7 @@ class LagrangianMixin(SavingMixin):
         self.multiplier_kwargs = multiplier_kwargs
         self.constraints = ConstraintSet()
         self._check = DeterministicCheck()
-        super().__init__(policy, env, *args, **kwargs)
+        super().__init__(policy, as_vec_env(env) if isinstance(env, VectorEnv) else env, *args, **kwargs)
 
     @property
     def multipliers(self) -> dict[str, float]:

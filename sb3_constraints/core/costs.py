@@ -74,6 +74,8 @@ class CostLedger:
             if (resetting := self._flags(infos, RESET_STEP, self._just_ended)).any():
                 self.reset_steps = self._rare["reset_steps"][step] = resetting
                 self._starts += resetting
+                for costs in self._new.values():
+                    costs[-1] = np.where(resetting, 0.0, costs[-1])
             self._just_ended = None
         if np.count_nonzero(ends):
             self._rare["timeouts"][step] = self._flags(infos, "TimeLimit.truncated", ends)

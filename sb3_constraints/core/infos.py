@@ -49,13 +49,14 @@ class BatchedInfos(Sequence[dict[str, Any]]):
     def __init__(self, n_envs: int, columns: Mapping[str, Any], rows: Infos = ()) -> None:
         self.columns, self._n_envs, self._rows = dict(columns), n_envs, rows
         self._built: dict[int, dict[str, Any]] = {}  # kept, since wrappers write to them
+        self.rounded: set[str] = set()  # keys whose values may have been cast to whole numbers
 
     def __len__(self) -> int:
         return self._n_envs
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
-            return self.columns[index] if index in self.columns else np.array([info[index] for info in self._rows])
+            return self._column(index) if index in self.columns else np.array([info[index] for info in self._rows])
         if isinstance(index, slice):
             return [self[env] for env in range(self._n_envs)[index]]
         if (env := range(self._n_envs)[index]) not in self._built:
@@ -65,12 +66,29 @@ class BatchedInfos(Sequence[dict[str, Any]]):
     def __setitem__(self, env: int, info: dict[str, Any]) -> None:
         self._built[range(self._n_envs)[env]] = info
 
+    def add(self, columns: Mapping[str, np.ndarray]) -> None:
+        """Give every env these entries."""
+        for key, column in columns.items():
+            self.columns[key] = column
+            self.columns.pop(f"_{key}", None)
+            self.rounded.discard(key)
+            for env, info in self._built.items():
+                info[key] = column[env]
+
+    def _column(self, key: str) -> Any:
+        if key in self.rounded:
+            raise CostError(
+                f"info[{key!r}] is a float at some steps and not at others, and Gymnasium's vector envs cast every "
+                "env's value to the type of the first's. Always report a float: 0.0, and not 0."
+            )
+        return self.columns[key]
+
     def costs(self, key: str, mode: CostMode) -> np.ndarray:
         """See :func:`read_costs`."""
         costs = np.full(self._n_envs, math.nan)
         if key in self.columns:
             given = self.columns.get(f"_{key}", slice(None))
-            costs[given] = as_costs(np.asarray(self.columns[key])[given], key, len(costs[given]))
+            costs[given] = as_costs(np.asarray(self._column(key))[given], key, len(costs[given]))
         elif self._rows:
             costs[:] = read_costs(self._rows, key, mode)
         if self._built:

@@ -6,18 +6,23 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
 from sb3_constraints.core.infos import Infos
 from sb3_constraints.wrappers.cost import CostWrapper
+from sb3_constraints.wrappers.vec_cost import VecCostWrapper
+from sb3_constraints.wrappers.vector_adapter import VectorEnvAdapter
 
 
 def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
-    """The env itself, or a VecEnv of one."""
+    """Any kind of env as a VecEnv."""
     if isinstance(env, VecEnv):
         return env
+    if isinstance(env, VectorEnv):
+        return VectorEnvAdapter(env)
     return DummyVecEnv([lambda: Monitor(env) if monitor and not is_wrapped(env, Monitor) else env])
 
 
@@ -51,16 +56,20 @@ def any_wrapper(venv: VecEnv, test: Callable[[Any], bool], indices: Any = None) 
 def layer_names(venv: VecEnv) -> list[str]:
     """The class names of the first env and of all that wraps it, innermost first."""
     *wrappers, base = vec_layers(venv)
-    names = [type(wrapper).__name__ for wrapper in wrappers]
-    if isinstance(base, DummyVecEnv):
+    if isinstance(base, VectorEnvAdapter):
+        *vector_wrappers, base = base.layers()
+        wrappers += vector_wrappers
+    names = [wrapper.label if isinstance(wrapper, VecCostWrapper) else type(wrapper).__name__ for wrapper in wrappers]
+    if isinstance(base, DummyVecEnv | SyncVectorEnv):
         env = base.envs[0]
         while isinstance(env, gym.Wrapper):
             names.append(env.label if isinstance(env, CostWrapper) else type(env).__name__)
             env = env.env
         names.append(type(env).__name__)
-    elif isinstance(base, SubprocVecEnv):
+    elif isinstance(base, SubprocVecEnv | AsyncVectorEnv):
         # Only text crosses from a worker for certain: "<Monitor<PendulumEnv<Pendulum-v1>>>", or "<Cart instance>".
-        names += re.findall(r"<([^<> ]+)(?=<| instance>)", base.env_method("__str__", indices=0)[0])
+        texts = base.call("__str__") if isinstance(base, AsyncVectorEnv) else base.env_method("__str__", indices=0)
+        names += re.findall(r"<([^<> ]+)(?=<| instance>)", texts[0])
     else:
         names.append(type(base).__name__)
     return names[::-1]

@@ -8,13 +8,13 @@ from sb3_constraints import envs as envs  # registers the example tasks
 if TYPE_CHECKING:
     from sb3_constraints.algorithms.contrib import LagrangianMaskablePPO as LagrangianMaskablePPO
     from sb3_constraints.algorithms.contrib import LagrangianRecurrentPPO as LagrangianRecurrentPPO
-    from sb3_constraints.algorithms.contrib import LagrangianTQC as LagrangianTQC
     from sb3_constraints.algorithms.contrib import LagrangianTRPO as LagrangianTRPO
     from sb3_constraints.algorithms.grpo import LagrangianGRPO as LagrangianGRPO
     from sb3_constraints.algorithms.off_policy import OffPolicyLagrangianMixin as OffPolicyLagrangianMixin
     from sb3_constraints.algorithms.on_policy import OnPolicyLagrangianMixin as OnPolicyLagrangianMixin
     from sb3_constraints.algorithms.ppo import LagrangianPPO as LagrangianPPO
     from sb3_constraints.algorithms.sac import LagrangianSAC as LagrangianSAC
+    from sb3_constraints.algorithms.sac import LagrangianTQC as LagrangianTQC
     from sb3_constraints.core.limits import Limit as Limit
     from sb3_constraints.core.multipliers import MultiplierRule as MultiplierRule
     from sb3_constraints.evaluation.evaluate import evaluate_constrained_policy as evaluate_constrained_policy
@@ -37,7 +37,7 @@ _MODULES = {
     "LagrangianPPO": "algorithms.ppo",
     "LagrangianRecurrentPPO": "algorithms.contrib",
     "LagrangianSAC": "algorithms.sac",
-    "LagrangianTQC": "algorithms.contrib",
+    "LagrangianTQC": "algorithms.sac",
     "LagrangianTRPO": "algorithms.contrib",
     "Limit": "core.limits",
     "MultiplierRule": "core.multipliers",

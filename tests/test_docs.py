@@ -21,7 +21,7 @@ def test_the_readme_trains_a_feasible_policy(tmp_path, monkeypatch):
     assert result.mean_reward > -600  # a random policy gets about −1200
 
 
-@pytest.mark.parametrize("page", ["own-env.md", "algorithms.md"])
+@pytest.mark.parametrize("page", ["own-env.md", "evaluation.md", "multiplier.md", "algorithms.md"])
 def test_the_manuals_code_trains_a_constrained_model(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert all(
@@ -32,6 +32,11 @@ def test_the_manuals_code_trains_a_constrained_model(page, tmp_path, monkeypatch
 def test_the_shield_manuals_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_python_blocks(ROOT / "docs/shield.md")["proposed"].grad is not None
+
+
+def test_the_deployment_manuals_code_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_python_blocks(ROOT / "docs/deployment.md")["controller"].last_result is not None
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -46,6 +46,7 @@ class Controller:
         self._observed = {name: blank for name, blank in policy.blank_inputs.items() if name.split(".")[0] == "obs"}
         if shield is not None:
             shield.training = False
+            shield.reset(residual=True)  # what it tracked last was of another moment, as in a seeded evaluation
         self.reset()
 
     @classmethod

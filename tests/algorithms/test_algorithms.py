@@ -1,5 +1,7 @@
 """One contract for every algorithm, then what is particular to each."""
 
+import inspect
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from sb3_contrib import TQC, TRPO, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from toy_envs import Cue, Quadratic, Scripted, Wanderer
+from toy_envs import Cue, Quadratic, Scripted, Throttle, Wanderer
 
 import sb3_constraints as ours
 from sb3_constraints import evaluate_constrained_policy
@@ -216,3 +218,20 @@ def test_grpo_refuses_endless_episodes_and_unseeded_starts():
     unseeded.reset = lambda **_: Scripted.reset(unseeded)
     with pytest.raises(ValueError, match="different start states"):
         build("grpo", unseeded).learn(1)
+
+
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in ("grpo", "a2c")])
+def test_a_constructor_shows_its_parents_arguments(name):
+    constrained, parent = (inspect.signature(each).parameters.values() for each in ALGORITHMS[name][:2])
+    positional = [(each.name, each.default) for each in constrained if each.kind is each.POSITIONAL_OR_KEYWORD]
+    assert positional == [(each.name, each.default) for each in parent]
+    assert {each.name for each in constrained if each.kind is each.KEYWORD_ONLY} >= {"cost_limit", "multiplier"}
+
+
+def test_a_reset_in_mid_episode_leaves_no_false_transition_in_a_buffer_that_saves_memory():
+    options = {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}}
+    model = build("sac", Throttle(), cost_limit=1, learning_starts=99, train_freq=1, **options).learn(3)
+    model._restart_episodes()
+    samples = model.learn(3, reset_num_timesteps=False).replay_buffer.sample(200)
+    assert (samples.observations[:, 1] == samples.next_observations[:, 1]).all()  # it is drawn once an episode
+    assert len(samples.actions.unique()) == 5

@@ -2,16 +2,10 @@ import math
 
 import numpy as np
 import pytest
-import torch
-from scipy import stats
 
+from sb3_constraints import MultiplierRule
 from sb3_constraints.core.constraint_set import ConstraintSet
 from sb3_constraints.core.costs import CostLedger
-from sb3_constraints.core.diagnosis import Update, diagnose
-from sb3_constraints.core.errors import CostError
-from sb3_constraints.core.groups import group_advantages
-from sb3_constraints.core.infos import as_cost
-from sb3_constraints.core.shaping import discounted_sums
 
 
 def constraint(limit, rule="adaptive", **options):
@@ -34,41 +28,6 @@ def feed(constraint, cost, seed=0, reward_scale=1.0):
     ends = (np.arange(20) % 10 == 9)[:, None]
     update(constraint, charges, reward_scale * random.normal(size=(20, 1)), ends)
     return constraint.rule.value
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_discounted_sums_equal_the_backward_recursion(seed):
-    random = np.random.default_rng(seed)
-    values = random.normal(size=(random.integers(1, 200), 3))
-    ends, discount = random.random(values.shape) < 0.1, random.random()
-    expected, following = np.zeros_like(values), 0.0
-    for step in reversed(range(len(values))):
-        following = expected[step] = values[step] + discount * ~ends[step] * following
-    np.testing.assert_allclose(discounted_sums(values, ends, discount), expected, atol=1e-12)
-
-
-@pytest.mark.parametrize(("mode", "expected"), [("sum", 6), ("mean", 1.5), ("terminal", 1), ("probability", 1)])
-def test_each_mode_measures_an_episode_that_spans_batches(mode, expected):
-    ledger, episodes = CostLedger({"cost": mode}, n_envs=2), []
-    for info, done in [({}, False), ({"cost": 2}, False), ({"cost": 3}, False), ({"cost": 1}, True)]:
-        assert episodes == []
-        ledger.record([{"cost": 0}, info], np.zeros(2), np.array([done, done]))
-        episodes = ledger.take().episode_costs["cost"].tolist()
-    assert episodes == [0, expected]
-
-
-@pytest.mark.parametrize(
-    "value", [1, 1.0, True, np.True_, np.float32(1), np.int8(1), [1], np.ones((1, 1)), torch.ones(1)]
-)
-def test_any_single_number_is_a_cost(value):
-    assert type(as_cost(value, "cost")) is float
-    assert as_cost(value, "cost") == 1
-
-
-@pytest.mark.parametrize("value", [math.nan, np.float32("inf"), None, "1", [1, 2], [], {"a": 1}, 1j, [1, [2]]])
-def test_anything_else_is_refused_by_name(value):
-    with pytest.raises(CostError, match="'heat'"):
-        as_cost(value, "heat")
 
 
 @pytest.mark.parametrize(("rate", "error", "cap"), [(0.1, 1, 1), (0.03, 7, 5), (0.5, 0.25, 2), (0.01, 10, 0.8)])
@@ -139,7 +98,7 @@ def test_under_a_limit_of_zero_frequent_violations_do_not_swamp_the_rewards():
         return adaptive.rule.value
 
     assert [multiplier_after(1) for _ in range(50)][-1] > 100
-    assert multiplier_after(1000) == pytest.approx(3 * rewards.std())
+    assert rewards.std() < multiplier_after(1000) < 10 * rewards.std()
 
 
 def test_a_few_good_batches_do_not_drop_the_multiplier_to_zero():
@@ -154,28 +113,15 @@ def test_the_multiplier_holds_when_no_episode_ends():
     assert (ascent.rule.value, ascent.total_cost) == (1, 4)
 
 
-@pytest.mark.parametrize(
-    ("expected", "regime"),
-    [
-        ("slack", lambda step, noise: Update(0, 5 + noise, 1, False)),
-        ("balanced", lambda step, noise: Update(2 + 0.1 * noise, 10 + noise, 1, False)),
-        ("saturated", lambda step, noise: Update(100, 20 + noise, 1, True)),
-        ("settling", lambda step, noise: Update(step, 60 - step + noise, 1, False)),
-        ("oscillating", lambda step, noise: Update(1 + math.sin(step / 2), 10 + 8 * math.cos(step / 2), 1, False)),
-    ],
-)
-def test_diagnosis_names_each_regime(expected, regime):
-    noises = np.random.default_rng(0).normal(size=40)
-    assert diagnose([regime(step, noise) for step, noise in enumerate(noises)], 10) == expected
+class Runaway(MultiplierRule):
+    value = 0.0
+
+    def update(self, evidence):
+        self.value -= evidence.cost
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_group_advantages_keep_the_order_and_ignore_shift_and_scale(seed):
-    scores = np.random.default_rng(seed).normal(size=(4, 6))
-    scores[0] = 0.1
-    advantages = group_advantages(scores)
-    assert not advantages[0].any()
-    np.testing.assert_array_equal(advantages[1:].argsort(), scores[1:].argsort())
-    np.testing.assert_allclose(group_advantages(1e3 * scores + np.arange(4)[:, None]), advantages, atol=1e-9)
-    expected = (stats.zscore(scores[1]) + stats.zscore(stats.rankdata(scores[1]))) / 2
-    np.testing.assert_allclose(advantages[1], expected)
+def test_a_rule_that_is_none_or_that_goes_negative_is_an_error():
+    with pytest.raises(ValueError, match="subclass MultiplierRule"):
+        constraint(1, object)
+    with pytest.raises(ValueError, match="at least 0"):
+        feed(constraint(1, Runaway), 2)

@@ -1,0 +1,21 @@
+import math
+
+import numpy as np
+import pytest
+
+from sb3_constraints.core.diagnosis import Update, diagnose
+
+
+@pytest.mark.parametrize(
+    ("expected", "regime"),
+    [
+        ("slack", lambda step, noise: Update(0, 5 + noise, 1, False)),
+        ("balanced", lambda step, noise: Update(2 + 0.1 * noise, 10 + noise, 1, False)),
+        ("saturated", lambda step, noise: Update(100, 20 + noise, 1, True)),
+        ("settling", lambda step, noise: Update(step, 60 - step + noise, 1, False)),
+        ("oscillating", lambda step, noise: Update(1 + math.sin(step / 2), 10 + 8 * math.cos(step / 2), 1, False)),
+    ],
+)
+def test_diagnosis_names_each_regime(expected, regime):
+    noises = np.random.default_rng(0).normal(size=40)
+    assert diagnose([regime(step, noise) for step, noise in enumerate(noises)], 10) == expected

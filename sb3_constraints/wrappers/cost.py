@@ -1,7 +1,9 @@
 """Putting costs into ``info``."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -11,7 +13,8 @@ from sb3_constraints.core.errors import CostError
 from sb3_constraints.core.infos import as_cost
 from sb3_constraints.core.parsing import as_callable
 
-CostFunction = Callable[[Any, Any, dict[str, Any]], Any]
+CostFunction = Callable[..., Any]
+_EXTRAS = ("reward", "terminated", "truncated", "previous_obs")
 SIX_VALUES = (
     "The env's step returns six values, with the cost third. Wrap it in CostWrapper(env) before any other wrapper."
 )
@@ -22,7 +25,8 @@ class CostWrapper(gym.Wrapper, RecordConstructorArgs):
 
     :param env: the env to wrap
     :param cost: ``cost(obs, action, info)``, or its dotted import path. It gets the observation after the step, and
-        returns a number for ``info["cost"]`` or a dict of named costs. Leave it out to adapt an env whose ``step``
+        returns a number for ``info["cost"]`` or a dict of named costs. It may also name ``reward``, ``terminated``,
+        ``truncated`` and ``previous_obs`` as keyword parameters. Leave it out to adapt an env whose ``step``
         returns ``(obs, reward, cost, terminated, truncated, info)``.
     """
 
@@ -32,6 +36,22 @@ class CostWrapper(gym.Wrapper, RecordConstructorArgs):
         self._cost_function = None if cost is None else as_callable(cost, "cost")
         self.label = f"CostWrapper:{function_label(self._cost_function)}"
         self.reported_keys: set[str] = set()
+        parameters = {} if self._cost_function is None else inspect.signature(self._cost_function).parameters
+        self._extras = [
+            name
+            for at, (name, each) in enumerate(parameters.items())
+            if name in _EXTRAS and (at > 2 or each.kind is each.KEYWORD_ONLY)
+        ]
+        self._previous_obs: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._remember(obs)
+        return obs, info
+
+    def _remember(self, obs: Any) -> None:
+        if "previous_obs" in self._extras:
+            self._previous_obs = deepcopy(obs)  # an env may return the same array at every step
 
     def __str__(self) -> str:
         return f"<{self.label}{self.env}>"
@@ -52,7 +72,12 @@ class CostWrapper(gym.Wrapper, RecordConstructorArgs):
                     "CostWrapper(CostWrapper(env), cost), with a cost function that returns a dict of other keys."
                 )
             obs, reward, terminated, truncated, info = result
-            cost = self._cost_function(obs, action, info)
+            if self._extras:
+                extras = dict(zip(_EXTRAS, (reward, terminated, truncated, self._previous_obs)))
+                cost = self._cost_function(obs, action, info, **{name: extras[name] for name in self._extras})
+                self._remember(obs)
+            else:
+                cost = self._cost_function(obs, action, info)
         info = dict(info)
         if type(cost) is not float and isinstance(cost, Mapping):
             info.update({key: as_cost(value, key) for key, value in cost.items()})

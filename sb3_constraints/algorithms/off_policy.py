@@ -8,6 +8,7 @@ from stable_baselines3.common.save_util import save_to_pkl
 from sb3_constraints.algorithms.mixin import LagrangianMixin
 from sb3_constraints.algorithms.replay import check_shapeable, with_costs
 from sb3_constraints.algorithms.saving import ZipPath, opened_for_saving
+from sb3_constraints.core.errors import InputError
 
 _STEPS_PER_UPDATE = 500
 
@@ -35,6 +36,15 @@ class OffPolicyLagrangianMixin(LagrangianMixin):
             check_shapeable(self.replay_buffer_class)
         super()._setup_model()
         self.replay_buffer = self.replay_buffer  # one from inside the zip has not passed the setter
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._setup_learn(*args, **kwargs)
+        if "train" in vars(self):
+            raise InputError(
+                "A callback has replaced this model's `train`. rl-zoo's ParallelTrainCallback does so to train a plain "
+                "copy, which knows nothing of the limits. Remove that callback."
+            )
+        return prepared
 
     def _update_is_due(self) -> bool:
         # Rollouts can be one step long, and before learning starts the policy cannot respond to λ.

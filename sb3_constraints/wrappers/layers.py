@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.common import TimeLimit
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
@@ -81,7 +82,7 @@ def has_time_limit(venv: VecEnv) -> bool:
 
 
 def _is_time_limit(wrapper: Any) -> bool:
-    return isinstance(wrapper, gym.wrappers.TimeLimit)
+    return isinstance(wrapper, TimeLimit)
 
 
 def lost_lives(venv: VecEnv, dones: np.ndarray, infos: Infos) -> np.ndarray | None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers.common import TimeLimit
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
@@ -26,10 +27,10 @@ from sb3_constraints.wrappers.layers import any_wrapper, vec_layers
 
 _ONE_STEP_WRAPPERS = (
     *(gym.Wrapper, gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper, Monitor),
-    *(gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker),
+    *(TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker),
 )
 _ONE_STEP = {wrapper.step for wrapper in _ONE_STEP_WRAPPERS}
-_TRUSTED_MODULES = ("sb3_constraints.", "stable_baselines3.common.vec_env.")
+_TRUSTED_MODULES = ("sb3_constraints.", "stable_baselines3.common.vec_env.", "rl_zoo3.gym_patches")
 
 
 def _may_skip(layer: Any) -> bool:

@@ -32,6 +32,7 @@ _SHIELDS = {"ResidualShieldWrapper", "VecResidualShield"}
 # These leave observations, actions and costs as they are, or their work is recorded in full.
 _PLUMBING = {
     *("Monitor", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
+    "PatchedTimeLimit",  # importing rl_zoo3 puts it in the place of TimeLimit
     *("VecMonitor", "VecCheckNan", "VecVideoRecorder", "VecNormalize", "VecTransposeImage", "ActionMasker", *_SHIELDS),
 }
 _COST_WRAPPERS = ("CostWrapper", "VecCostWrapper", "VelocityCost")

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from rl_zoo3.callbacks import ParallelTrainCallback
 from sb3_contrib import TQC, TRPO, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
@@ -235,3 +236,8 @@ def test_a_reset_in_mid_episode_leaves_no_false_transition_in_a_buffer_that_save
     samples = model.learn(3, reset_num_timesteps=False).replay_buffer.sample(200)
     assert (samples.observations[:, 1] == samples.next_observations[:, 1]).all()  # it is drawn once an episode
     assert len(samples.actions.unique()) == 5
+
+
+def test_a_callback_that_trains_a_plain_copy_is_refused():
+    with pytest.raises(ValueError, match="ParallelTrainCallback"):
+        build("sac", Scripted(), cost_limit=1).learn(8, ParallelTrainCallback())

@@ -62,27 +62,34 @@ class CostReplayBuffer(ReplayBuffer):
 
     def arrays_at(self, rows: np.ndarray, env: VecNormalize | None) -> tuple[Any, ...]:
         """The fields of SB3's samples as arrays, from a random env of each row. SB3 keeps those draws to itself."""
-        envs = np.random.randint(0, self.n_envs, size=len(rows))
+        envs = np.random.randint(0, self.n_envs, size=len(rows)) if self.n_envs > 1 else np.zeros_like(rows)
         if self.void is not None and len(usable := np.flatnonzero(~self.void[rows, envs])):
             rows, envs = np.resize(rows[usable], len(rows)), np.resize(envs[usable], len(rows))
-        steps = (rows[:, None] + np.arange(self.n_steps)) % self.buffer_size, envs[:, None]
-        # The penalty comes after VecNormalize's clipping, which would otherwise cap it.
-        penalty = self.constraints.penalty({key: costs[steps] for key, costs in self.stored_costs().items()})
-        rewards = (self._normalize_reward(self.rewards[steps], env) - penalty / reward_scale(env)).astype(np.float32)
-        last, discounts = rows, None
+        # Positions in arrays whose rows and envs are one axis, which NumPy indexes several times as fast.
+        first = last = rows * self.n_envs + envs
+        steps, discounts = first[:, None], None
         if self.n_steps > 1:
-            stops = (self.dones[steps] + self.timeouts[steps] > 0) | (steps[0] == (self.pos - 1) % self.buffer_size)
+            steps = (steps + self.n_envs * np.arange(self.n_steps)) % self.rewards.size
+        # The penalty comes after VecNormalize's clipping, which would otherwise cap it.
+        penalty = self.constraints.penalty({key: costs.take(steps) for key, costs in self.stored_costs().items()})
+        rewards = self._normalize_reward(self.rewards.take(steps), env) - penalty / reward_scale(env)
+        rewards = rewards.astype(np.float32, copy=False)
+        if self.n_steps > 1:
+            is_latest = steps // self.n_envs == (self.pos - 1) % self.buffer_size
+            stops = (self.dones.take(steps) + self.timeouts.take(steps) > 0) | is_latest
             stops[:, -1] = True
             ahead, powers = stops.argmax(axis=1)[:, None], np.arange(self.n_steps, dtype=np.float32)
             rewards = (rewards * self.gamma**powers * (powers <= ahead)).sum(axis=1, keepdims=True)
-            last, discounts = (rows + ahead[:, 0]) % self.buffer_size, self.gamma ** (powers[ahead] + 1)
-        following = (self.observations, (last + 1) % self.buffer_size)
-        stored, at = following if self.optimize_memory_usage else (self.next_observations, last)
+            last, discounts = np.take_along_axis(steps, ahead, 1)[:, 0], self.gamma ** (powers[ahead] + 1)
+        if self.optimize_memory_usage:
+            next_observations = _take(self.observations, (last + self.n_envs) % self.rewards.size)
+        else:
+            next_observations = _take(self.next_observations, last)
         return (
-            self._normalize_obs(_each(lambda part: part[rows, envs], self.observations), env),
-            self.actions[rows, envs],
-            self._normalize_obs(_each(lambda part: part[at, envs], stored), env),
-            (self.dones[last, envs] * (1 - self.timeouts[last, envs]))[:, None],
+            self._normalize_obs(_take(self.observations, first), env),
+            _take(self.actions, first),
+            self._normalize_obs(next_observations, env),
+            (self.dones.take(last) * (1 - self.timeouts.take(last)))[:, None],
             rewards,
             discounts,
         )
@@ -137,3 +144,7 @@ def with_costs(buffer: Any, constraints: ConstraintSet) -> CostReplayBuffer:
 
 def _each(function: Any, parts: Any) -> Any:
     return {key: function(part) for key, part in parts.items()} if isinstance(parts, dict) else function(parts)
+
+
+def _take(stored: Any, positions: np.ndarray) -> Any:
+    return _each(lambda part: part.reshape(-1, *part.shape[2:]).take(positions, 0), stored)

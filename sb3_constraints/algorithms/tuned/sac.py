@@ -3,25 +3,29 @@
 from typing import Any, ClassVar
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_constraints.algorithms.replay import CLASSES
 from sb3_constraints.algorithms.tuned.choice import TunedMixin
 from sb3_constraints.algorithms.tuned.sac_policy import SacPolicy
 from sb3_constraints.algorithms.tuned.sac_update import SacUpdate, TqcUpdate
+from sb3_constraints.algorithms.tuned.stepping import step_envs
 from sb3_constraints.algorithms.tuned.stock import NotStock
 
 # One of SAC's updates takes torch several times as many calls as one of PPO's, and counts its targets' weights too.
 _DISPATCH_RATIO = 6
 
 
-class _RepeatableSetup(BaseAlgorithm):
+class _RepeatableSetup(OffPolicyAlgorithm):
     """The choice of device may set a model up twice, and SB3 keeps the replay buffer of the first time."""
 
     replay_buffer: Any
-    replay_buffer_class: Any
-    n_steps: int
 
     def _setup_model(self) -> None:
         if self.replay_buffer_class is NStepReplayBuffer and self.n_steps > 1:
@@ -87,6 +91,48 @@ class TunedSACMixin(TunedMixin, _RepeatableSetup):
         if isinstance(policy, SacPolicy) and (actions := policy.predict(observation, deterministic)) is not None:
             return actions, state
         return super().predict(observation, state, episode_start, deterministic)
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """SB3's loop, with its variables' names for callbacks. That one spends half its time setting layers' modes."""
+        is_usual = train_freq.frequency > 0 and (env.num_envs == 1 or train_freq.unit == TrainFrequencyUnit.STEP)
+        # After a tuned update the layers are still in evaluation mode, and there is no gSDE noise to draw.
+        if not (self.fast and isinstance(self._readings.update, SacUpdate) and is_usual) or self.policy.training:
+            arguments = (env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval)
+            return super().collect_rollouts(*arguments)
+        num_collected_steps = num_collected_episodes = 0
+        callback.on_rollout_start()
+        continue_training = True
+        while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
+            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            new_obs, rewards, dones, infos = step_envs(env, actions)
+            self.num_timesteps += env.num_envs
+            num_collected_steps += 1
+            callback.update_locals(locals())
+            if not callback.on_step():
+                return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
+
+            self._update_info_buffer(infos, dones)
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            for index in dones.nonzero()[0].tolist():
+                num_collected_episodes += 1
+                self._episode_num += 1
+                if action_noise is not None:
+                    action_noise.reset(**({"indices": [index]} if env.num_envs > 1 else {}))
+                if log_interval is not None and self._episode_num % log_interval == 0:
+                    self.dump_logs()
+        callback.on_rollout_end()
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         update = self._update() if self.fast else "fast=False"

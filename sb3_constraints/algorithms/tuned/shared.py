@@ -4,6 +4,8 @@ Off-policy learners update at nearly every step, so copying in and out would cos
 """
 
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ import torch as th
 
 from sb3_constraints.algorithms.tuned.stock import _ADAM_VARIANTS, _BACKWARD_HOOKS, NotStock, _hooks, all_optimizers
 from sb3_constraints.networks.mlp import Adam, flat_views
+
+_GRADIENT_SETTINGS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def share(tensors: Sequence[th.Tensor]) -> np.ndarray:
@@ -31,6 +35,8 @@ class SharedAdam:
     """
 
     def __init__(self, optimizer: th.optim.Adam, parameters: Sequence[th.Tensor]) -> None:
+        if not all(th.is_tensor(part) for state in optimizer.state.values() for part in state.values()):
+            raise NotStock("its optimiser's state holds more than Adam's")
         self._group: dict[str, Any] = optimizer.param_groups[0]
         self.values = share(parameters)
         self.gradient = np.zeros_like(self.values)
@@ -38,7 +44,7 @@ class SharedAdam:
         for parameter in parameters:
             blank = {"step": th.zeros(()), "exp_avg": th.zeros_like(parameter), "exp_avg_sq": th.zeros_like(parameter)}
             state = optimizer.state[parameter]
-            state.update({name: th.as_tensor(state.get(name, zeros)).clone() for name, zeros in blank.items()})
+            state.update({name: state.get(name, zeros).clone() for name, zeros in blank.items()})
         self._adam = Adam(self.values)
         self._steps, self._adam.mean, self._adam.mean_square = (
             share([optimizer.state[parameter][name] for parameter in parameters]) for name in blank
@@ -65,22 +71,22 @@ class TrainingSnapshot:
         self._hooks += [all_optimizers._global_optimizer_pre_hooks, all_optimizers._global_optimizer_post_hooks]
         for optimizer in optimizers:
             self._hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-        self._expected = [*map(self._present, optimizers)]
+        self._parameters = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
+        # A parameter's hooks are None until it has had one, and a dict that changes in place from then on.
+        self._hooks += [hooks for p in self._parameters for hooks in _GRADIENT_SETTINGS(p)[1:] if hooks is not None]
+        self._expected = self._present()
 
-    @staticmethod
-    def _present(optimizer: Any) -> tuple[Any, ...]:
-        group, *others = optimizer.param_groups
-        parameters = group["params"]
-        return (
-            (type(optimizer), len(vars(optimizer)), id(group), len(others), *map(group.get, _ADAM_VARIANTS)),
-            all(p.requires_grad and not (p._backward_hooks or p._post_accumulate_grad_hooks) for p in parameters),
-            [*map(th.Tensor.data_ptr, parameters)],
-            [
-                part.data_ptr() if th.is_tensor(part) else 0
-                for state in optimizer.state.values()
-                for part in state.values()
-            ],
-        )
+    def _present(self) -> list[Any]:
+        present: list[Any] = [*map(_GRADIENT_SETTINGS, self._parameters)]
+        for optimizer in self._optimizers:
+            group, *others = optimizer.param_groups
+            present += [type(optimizer), len(vars(optimizer)), id(group), others, *map(group.get, _ADAM_VARIANTS)]
+            tensors = chain(group["params"], *map(dict.values, optimizer.state.values()))
+            present += map(th.Tensor.data_ptr, tensors)
+        return present
 
     def holds(self) -> bool:
-        return not any(self._hooks) and [*map(self._present, self._optimizers)] == self._expected
+        try:
+            return not any(self._hooks) and self._present() == self._expected
+        except TypeError:  # its state holds more than tensors
+            return False

@@ -12,8 +12,9 @@ from sb3_contrib import TQC
 from sb3_contrib.common.utils import quantile_huber_loss as torch_quantile_huber_loss
 from stable_baselines3 import SAC
 from stable_baselines3.common import base_class
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
@@ -196,6 +197,33 @@ def test_it_goes_on_from_sb3s_updates_and_returns_once_it_can():
     tuned = run(True)
     assert tuned.logger.name_to_value["train/code_path"] == "numpy"
     assert_alike(tuned, run(False))
+
+
+@pytest.mark.parametrize("options", [{"n_envs": 3, "train_freq": 2}, {"train_freq": (1, "episode")}])
+def test_callbacks_noise_and_logs_see_what_they_see_in_sb3s_loop(options):
+    class Recorder(BaseCallback):
+        def _on_rollout_start(self):
+            events.append(("start", self.num_timesteps))
+
+        def _on_rollout_end(self):
+            events.append(("end", self.model._episode_num, self.model._current_progress_remaining))
+
+        def _on_step(self):
+            names = ("num_collected_steps", "num_collected_episodes", "continue_training", "learning_starts")
+            arrays = [self.locals[name] for name in ("actions", "buffer_actions", "new_obs", "rewards", "dones")]
+            events.append((*map(self.locals.get, names), *np.concatenate(arrays, axis=None)))
+            events.append((self.num_timesteps, *map(len, self.locals["infos"]), len(self.model.ep_info_buffer)))
+            events.append((len(self.logger.name_to_value), self.locals["replay_buffer"].pos))
+            return self.num_timesteps < 90
+
+    runs = []
+    for fast in (True, False):
+        noise = OrnsteinUhlenbeckActionNoise(np.zeros(2), np.ones(2))
+        runs.append(events := [])
+        model = build(fast=fast, action_noise=noise, **options).learn(200, Recorder(), log_interval=2)
+    assert model.num_timesteps == 90 and model._n_updates > 2 and len(runs[0]) == len(runs[1])
+    for tuned, parent in zip(*runs):
+        assert tuned == pytest.approx(parent, abs=1e-4)
 
 
 class Doubled(FlattenExtractor):

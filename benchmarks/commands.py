@@ -36,7 +36,7 @@ CASES = {
         f"{CART} --seeds 6 --n-jobs 1 -f multipliers --set multiplier=adaptive,ascent",
     ),
     "report": ("1 run", SMALL, "100 runs", "hundred"),
-    "export": ("64 × 64 network", SMALL, "Humanoid, 512 × 512", WIDE),
+    "export": ("64 × 64 network", f"{SMALL} --force", "Humanoid, 512 × 512", f"{WIDE} --force"),
     "demo": ("2,048 steps", "--steps 2048", "81,920 steps", ""),
 }
 

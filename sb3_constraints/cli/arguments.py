@@ -46,14 +46,12 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("path", type=Path, help=_RUN_HELP)
     evaluate.add_argument("--episodes", type=_count, help="for each kind of action (50)")
     evaluate.add_argument("--seed", type=int, help="another seed gives other episodes (0)")
-    evaluate.add_argument("--strict", action="store_true", help="the upper bounds must meet the limits too")
+    evaluate.add_argument("--max-episodes", type=_count, help="go on, up to this many, until the verdict is decided")
+    evaluate.add_argument("--strict", action="store_true", help="go on until decided, and pass only if confirmed")
+    evaluate.add_argument("--training-env", action="store_true", help="leave out the run's --eval-env-kwargs")
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
 
-    sweep = add("sweep", "train every seed with every setting; other flags are passed on to train")
-    sweep.allow_abbrev = False
-    sweep.add_argument("--env", required=True)
-    sweep.add_argument("--algo")
-    sweep.add_argument("-conf", "--conf-file", help="your config, in place of the shipped one")
+    sweep = add("sweep", "train every seed with every setting")
     sweep.add_argument("-f", "--log-folder", dest="folder", type=Path, required=True, help="the sweep's own folder")
     sweep.add_argument("--seeds", type=_count, help="run the seeds 0 to SEEDS - 1 (8)")
     sweep.add_argument(
@@ -61,21 +59,23 @@ def make_parser() -> argparse.ArgumentParser:
     )
     sweep.add_argument("--n-jobs", type=_count, help="local runs at a time (one for each core)")
     sweep.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    _add_options(sweep.add_argument_group("as for train"), TrainOptions, but=("log_folder", "n_jobs"))
 
     report = add("report", "write one HTML page about a run or a sweep")
     report.add_argument("path", type=Path, help="the folder of a run or a sweep")
     report.add_argument("-o", "--output", type=Path, help="the page (report.html in that folder)")
 
-    export = add("export", "write the policy as ONNX, with its normalisation and its shield")
+    export = add("export", "write a feasible policy as ONNX, with its normalisation and its shield")
     export.add_argument("path", type=Path, help=_RUN_HELP)
     export.add_argument("-o", "--output", type=Path, help="a new folder (bundle in the run's folder)")
+    export.add_argument("--force", action="store_true", help="even if it is infeasible, or has no verdict")
     return parser
 
 
-def _add_options(parser: Any, options: type) -> None:
+def _add_options(parser: Any, options: type, but: Collection[str] = ()) -> None:
     """A flag for each field of a dataclass."""
     parser.add_argument("--zoo-help", action="help", help=argparse.SUPPRESS)
-    for option in fields(options):
+    for option in (option for option in fields(options) if option.name not in but):
         kind = get_args(option.type)[0] if isinstance(option.type, UnionType) else option.type
         reading: dict[str, Any] = {"type": kind, "choices": option.metadata["choices"]}
         if option.type is bool:

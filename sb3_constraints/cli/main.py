@@ -6,6 +6,7 @@ A subcommand's module is imported only when it runs, so ``--help`` is quick and 
 import json
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -16,30 +17,36 @@ from gymnasium.error import DependencyNotInstalled
 from sb3_constraints.cli.arguments import make_parser, parse_grid
 from sb3_constraints.core.errors import UserError
 
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_NOT_MET, _BAD_INPUT, _CRASHED, _INTERRUPTED = 1, 2, 3, 130
 _EXTRAS = {
-    "zoo": ("rl_zoo3", "optuna", "pandas", "requests", "yaml", "joblib", "jinja2", "onnx", "onnxruntime"),
+    "zoo": ("rl_zoo3", "optuna", "pandas", "requests", "yaml", "joblib", "jinja2", "onnx", "onnxruntime", "onnxscript"),
     "dask": ("dask", "distributed"),
     "mujoco": ("mujoco",),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status: 1 if it is infeasible or a run failed, and 2 on bad input."""
+    """Run one command, and return its exit status: 1 if a policy is infeasible, 2 on bad input and 3 on a crash."""
     # As under `python -m`, so that a config can name the user's own modules.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
+    command = None
     try:
-        given, flags = make_parser().parse_known_args(argv)
-        arguments = vars(given) | {"flags": flags} if given.command == "sweep" else vars(make_parser().parse_args(argv))
+        arguments = vars(make_parser().parse_args(argv))
+        command = arguments.pop("command")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, kind, *_: print(f"{kind.__name__}: {message}", file=sys.stderr)
-            return _COMMANDS[str(arguments.pop("command"))](**arguments)
+            return _COMMANDS[command](**arguments)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (UserError, OSError, ModuleNotFoundError, DependencyNotInstalled) as error:
         print(f"sb3-constraints: error: {_explain(error)}", file=sys.stderr)
         return _BAD_INPUT
+    except (Exception, SystemExit) as error:
+        if command is None and isinstance(error, SystemExit):  # argparse's own
+            raise
+        traceback.print_exc()  # Python would exit with 1, which a script takes for a verdict
+        return _CRASHED
 
 
 def _explain(error: Exception) -> str:
@@ -65,7 +72,7 @@ def _train(optimize_hyperparameters: bool = False, **options: Any) -> int:
     from sb3_constraints.zoo.tuning import feasible_trials, tune
 
     if optimize_hyperparameters:
-        return 0 if feasible_trials(tune(**options)) else 1
+        return 0 if feasible_trials(tune(**options)) else _NOT_MET
     train(**options)
     return 0
 
@@ -79,19 +86,18 @@ def _enjoy(**options: Any) -> int:
 
 def _evaluate(strict: bool = False, as_json: bool = False, **arguments: Any) -> int:
     from sb3_constraints.zoo.evaluation import as_table, evaluate
-    from sb3_constraints.zoo.runs import FORMAT_VERSION
+    from sb3_constraints.zoo.records import FORMAT_VERSION
 
     with redirect_stdout(sys.stderr):  # the env may print, and must not spoil the JSON
-        result = evaluate(**arguments)
+        result = evaluate(strict=strict, **arguments)
     print(json.dumps({"format": FORMAT_VERSION, **result}, indent=2) if as_json else as_table(result))
-    return 0 if (result["verdict"] == "feasible" if strict else result["feasible"]) else 1
+    return 0 if (result["verdict"] == "feasible" if strict else result["feasible"]) else _NOT_MET
 
 
 def _sweep(grid: Sequence[str] = (), **arguments: Any) -> int:
     from sb3_constraints.zoo.sweep import sweep
 
-    options = vars(make_parser().parse_args(["train", *arguments["flags"]]))
-    return 0 if all(sweep(grid=parse_grid(grid), options=options, **arguments).values()) else 1
+    return 0 if all(sweep(grid=parse_grid(grid), **arguments).values()) else _NOT_MET
 
 
 def _report(**arguments: Any) -> int:
@@ -102,9 +108,13 @@ def _report(**arguments: Any) -> int:
 
 
 def _export(**arguments: Any) -> int:
-    from sb3_constraints.zoo.export import export
+    from sb3_constraints.zoo.export import InfeasibleError, export
 
-    export(**arguments)
+    try:
+        export(**arguments)
+    except InfeasibleError as error:
+        print(f"sb3-constraints: {error}", file=sys.stderr)
+        return _NOT_MET
     return 0
 
 

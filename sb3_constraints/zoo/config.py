@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_constraints.core.errors import InputError, check_choice
 from sb3_constraints.zoo.algorithms import ALGORITHMS
@@ -32,15 +33,16 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def read_entry(source: str, env_id: str) -> dict[str, Any]:
+def read_entry(source: str | Path, env_id: str) -> dict[str, Any]:
     """An env's hyperparameters as they are written, from a YAML file, a Python file or a module, as in the zoo."""
-    if source.endswith((".yml", ".yaml")):
+    source, suffix = str(source), Path(source).suffix.lower()
+    if suffix in (".yml", ".yaml"):
         try:
             with open(source, "rb") as file:
                 entries = yaml.load(file, _Loader)
         except yaml.YAMLError as error:
             raise InputError(f"{source} is not valid YAML: {error}") from error
-    elif source.endswith(".py"):
+    elif suffix == ".py":
         entries = runpy.run_path(source).get("hyperparams")
     elif all(name.isidentifier() for name in source.split(".")) and not Path(source).is_file():
         entries = getattr(import_module(source), "hyperparams", None)
@@ -51,9 +53,11 @@ def read_entry(source: str, env_id: str) -> dict[str, Any]:
     for name, entry in entries.items():
         if not isinstance(entry, dict) or name in ("cost_limit", "cost_mode", "multiplier_kwargs"):
             raise InputError(f"In {source}, {name!r} stands where an env id belongs. Indent it under its env.")
-    if env_id not in entries and "default" not in entries:
+    is_atari = "atari" in entries and ExperimentManager.is_atari(env_id)
+    names = [name for name in (env_id, *["atari"] * is_atari, "default") if name in entries]
+    if not names:
         known = ", ".join(map(str, entries))
         raise InputError(
             f"{source} has no entry for {env_id}, only for {known}. Add one, or pass your config with -conf."
         )
-    return dict(entries[env_id if env_id in entries else "default"])
+    return dict(entries[names[0]])

@@ -1,6 +1,5 @@
 """Watching a saved policy."""
 
-import inspect
 from contextlib import closing, suppress
 from typing import Any
 
@@ -12,11 +11,13 @@ from rl_zoo3.utils import get_model_path
 from stable_baselines3.common.utils import set_random_seed
 from tqdm import trange
 
+from sb3_constraints.core.constraint_set import VIOLATION
 from sb3_constraints.core.costs import CostLedger
 from sb3_constraints.core.errors import InputError
+from sb3_constraints.evaluation.actors import make_actor
 from sb3_constraints.wrappers.shield_state import frozen_shield
 from sb3_constraints.zoo.checkpoint import Checkpoint
-from sb3_constraints.zoo.hyperparameters import import_env
+from sb3_constraints.zoo.hyperparameters import check_size, clean_env_kwargs, import_env
 from sb3_constraints.zoo.options import EnjoyOptions
 
 
@@ -26,7 +27,10 @@ def enjoy(**options: Any) -> None:
     :param options: the fields of :class:`EnjoyOptions`
     """
     args = EnjoyOptions(**options)
+    check_size("n_envs", args.n_envs)
     which: Any = (args.load_best, args.load_checkpoint, args.load_last_checkpoint)
+    if not args.env:
+        raise InputError("Name the env with --env, such as --env ObstacleNav-v0.")
     try:
         _, path, _ = get_model_path(args.exp_id, args.folder, args.algo, EnvironmentName(args.env), *which)
     except (AssertionError, ValueError) as error:
@@ -43,22 +47,24 @@ def enjoy(**options: Any) -> None:
     model, run = checkpoint.model, checkpoint.run
     samples_by_default = ExperimentManager.is_atari(args.env) or ExperimentManager.is_minigrid(args.env)
     deterministic = not (args.stochastic or (samples_by_default and not args.deterministic))
-    env = checkpoint.make_env(args.n_envs, args.seed, args.env_kwargs, render, args.reward_log or None)
-    masked = "action_masks" in inspect.signature(model.predict).parameters and env.has_attr("action_masks")
-    ledger, episodes = CostLedger(run["cost_mode"], args.n_envs), []
+    env_kwargs = ({"render_mode": "human"} if render else {}) | clean_env_kwargs(args.env, args.env_kwargs or {})
+    env = checkpoint.make_env(args.n_envs, args.seed, env_kwargs, args.reward_log or None)
+    actor = make_actor(model, env, deterministic)
+    modes, limits = run["cost_mode"], run["cost_limit"]
+    if model.shield_state is not None:
+        modes = modes | {VIOLATION: modes.get(VIOLATION, "sum")}
+    ledger, episodes = CostLedger(modes, args.n_envs), []
     set_random_seed(args.seed)
-    with closing(env), frozen_shield(env), suppress(KeyboardInterrupt):
-        obs, state, dones = env.reset(), None, np.ones(args.n_envs, dtype=bool)
+    with closing(env), frozen_shield(env), actor.playing(), suppress(KeyboardInterrupt):
+        obs, dones = env.reset(), np.ones(args.n_envs, dtype=bool)
         for _ in trange(args.n_timesteps, disable=not args.progress):
-            masks = {"action_masks": np.stack(env.env_method("action_masks"))} if masked else {}
-            actions, state = model.predict(obs, state, dones, deterministic, **masks)
-            obs, rewards, dones, infos = env.step(actions)
+            obs, rewards, dones, infos = env.step(actor.act(obs, dones))
             if render:
                 env.render("human")
             ledger.record(infos, rewards, dones)
             for key, costs in ledger.take().episode_costs.items():
                 for cost in costs:
-                    print(f"Episode {key}: {cost:.4g} (limit {run['cost_limit'][key]:g})")
+                    print(f"Episode {key}: {cost:.4g}" + (f" (limit {limits[key]:g})" if key in limits else ""))
             for episode in (info["episode"] for info in infos if "episode" in info and args.verbose):
                 print(f"Episode Reward: {episode['r']:.2f}\nEpisode Length {episode['l']}")
                 episodes.append((episode["r"], episode["l"]))

@@ -6,22 +6,61 @@ from typing import Any
 
 from stable_baselines3.common.utils import set_random_seed
 
-from sb3_constraints.callbacks.constrained_eval import Assessment
+from sb3_constraints.evaluation.assessment import Assessment
 from sb3_constraints.zoo.checkpoint import Checkpoint
-from sb3_constraints.zoo.runs import describe
+from sb3_constraints.zoo.hyperparameters import check_size
+from sb3_constraints.zoo.verdicts import keep_verdict, notes_of, standing_verdict
 
 # Training seeds its envs with small consecutive numbers. These episodes are neither those nor another seed's.
 _FIRST_SEED, _SEED_SPACING = 2**30, 1024
+_STRICT_GROWTH = 32
 
 
-def evaluate(path: str | Path, episodes: int = 50, seed: int = 0) -> dict[str, Any]:
-    """Evaluate a run's model on episodes that played no part in training it or in choosing it."""
-    checkpoint = Checkpoint(path)
-    seed = (_FIRST_SEED + _SEED_SPACING * seed) % 2**32
+def evaluate(
+    path: str | Path,
+    episodes: int = 50,
+    seed: int = 0,
+    max_episodes: int | None = None,
+    strict: bool = False,
+    training_env: bool = False,
+) -> dict[str, Any]:
+    """Judge a model on episodes that played no part in training or choosing it, and keep the verdict with its run.
+
+    :param path: the model's zip, or its run's folder
+    :param episodes: for each kind of action
+    :param max_episodes: go on, up to this many, until the verdict is decided
+    :param strict: the same, up to 32 times ``episodes`` unless ``max_episodes`` is given
+    :param training_env: leave out the run's ``eval_env_kwargs``
+    """
+    check_size("episodes", max(episodes, max_episodes or 0))
+    max_episodes = max_episodes or episodes * (_STRICT_GROWTH if strict else 1)
+    episodes = min(episodes, max_episodes)
+    checkpoint, first_seed = Checkpoint(path), (_FIRST_SEED + _SEED_SPACING * seed) % 2**32
+    trained_with, wanted = checkpoint.config["env_kwargs"], {} if training_env else checkpoint.flags["eval_env_kwargs"]
+    changes = {key: value for key, value in wanted.items() if repr(value) != repr(trained_with.get(key, ...))}
     n_envs = evaluation_envs(checkpoint.flags, checkpoint.config.get("n_envs", 1), episodes)
-    with closing(checkpoint.make_env(n_envs, seed, checkpoint.flags["eval_env_kwargs"])) as env:
-        set_random_seed(seed)
-        return {"model": str(checkpoint.path), **describe(Assessment.measure(checkpoint.model, env, episodes))}
+    with closing(checkpoint.make_env(n_envs, first_seed, changes)) as env:
+        set_random_seed(first_seed)
+        assessment = Assessment.measure(checkpoint.model, env, episodes, max_episodes=max_episodes)
+    result = {
+        "model": checkpoint.path.name,
+        "fingerprint": checkpoint.fingerprint,
+        "seed": seed,
+        "env_changes": {key: str(value) for key, value in changes.items()},
+        "notes": [],
+        **assessment.to_dict(),
+    }
+    try:
+        keep_verdict(checkpoint.folder, result)
+    except OSError as error:
+        result["notes"].append(f"This verdict could not be kept with the run, so `export` will not know it: {error}")
+    standing = standing_verdict(checkpoint.path, checkpoint.run)
+    if result["feasible"] and standing and standing["verdict"] == "infeasible":
+        result["notes"].append(
+            f"An earlier evaluation of this model, on {standing['episodes']} episodes, was infeasible. That one stands "
+            "for `export` and `report`, since a policy near its limit passes sooner or later."
+        )
+    return result | {"model": str(checkpoint.path)}
 
 
 def evaluation_envs(flags: dict[str, Any], training_envs: int, episodes: int) -> int:
@@ -35,13 +74,20 @@ def as_table(result: dict[str, Any]) -> str:
     kinds = [result["deterministic"], result["sampled"]]
     rows = [
         ["", "deterministic", "sampled"],
+        ["episodes", *(str(kind["episodes"]) for kind in kinds)],
         ["return", *(f"{kind['mean_reward']:.5g} ± {kind['std_reward']:.3g}" for kind in kinds)],
     ]
-    for key, cost in kinds[0]["costs"].items():
-        bounds = [kind["costs"][key]["upper_bound"] for kind in kinds]
-        rows.append([f"{key} (limit {cost['limit']:g})", *(f"{kind['costs'][key]['mean']:.4g}" for kind in kinds)])
-        rows.append(["  95% upper bound", *("unknown" if bound is None else f"{bound:.4g}" for bound in bounds)])
+    bases = []
+    for key, cost in (kinds[0]["costs"] | kinds[1]["costs"]).items():
+        for label, name, style in (
+            (f"{key} (limit {cost['limit']:g})", "mean", ".4g"),
+            ("  95% upper bound", "upper_bound", ".4g"),
+            ("  episodes above it", "share_above_limit", ".1%"),
+        ):
+            values = [kind["costs"].get(key, {}).get(name) for kind in kinds]
+            rows.append([label, *("–" if value is None else format(value, style) for value in values)])
+        bases += [f"Bound on {key}: {kind['costs'].get(key, cost)['bound_basis']}." for kind in kinds]
     rows.append(["verdict", *(kind["verdict"] for kind in kinds)])
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([f"{result['model']}, {result['episodes']} episodes each: {result['verdict']}", *lines])
+    return "\n".join([f"{result['model']}: {result['verdict']}", *lines, *dict.fromkeys(bases), *notes_of(result)])

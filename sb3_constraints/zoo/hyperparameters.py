@@ -11,10 +11,14 @@ from typing import Any
 import gymnasium as gym
 import yaml
 from gymnasium.envs.registration import load_env_creator
-from stable_baselines3.common.vec_env import VecEnvWrapper
+from rl_zoo3 import exp_manager
+from rl_zoo3.callbacks import ParallelTrainCallback
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 from sb3_constraints.core.constraint_set import ConstraintSet
 from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.limits import plain_limits
 from sb3_constraints.core.parsing import as_callable
 
 WRAPPER_KEYS = ("env_wrapper", "vec_env_wrapper")
@@ -22,8 +26,24 @@ _COUNTS = ("n_timesteps", "n_envs", "frame_stack")
 _ZOO_KEYS = (*WRAPPER_KEYS, *_COUNTS, "callback", "normalize", "env_kwargs", "monitor_kwargs")
 _FLAGS = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
+# Past these, setting up would take minutes or all the memory, so the number is most likely a slip.
+SIZE_LIMITS = {
+    "n_envs": 4096,
+    "frame_stack": 1024,
+    "n_steps × n_envs": 10_000_000,
+    "batch_size": 10_000_000,
+    "buffer_size": 100_000_000,
+    "episodes": 1_000_000,
+    "runs": 10_000,
+}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*(_\d+)*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+
+
+def check_size(what: str, size: int) -> None:
+    """Raise if this is more than ``SIZE_LIMITS`` allows."""
+    if size > SIZE_LIMITS[what]:
+        raise InputError(f"{what} may be at most {SIZE_LIMITS[what]:,}, not {size:,}. Lower it.")
 
 
 def import_env(env_id: str, packages: Iterable[str] | None = None) -> Any:
@@ -61,16 +81,24 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
         elif key == "env_kwargs":
             cleaned[key] = clean_env_kwargs(env_id, value)
         else:
-            value = _spelled(value)
+            value = _spelled(plain_limits(value) if key == "cost_limit" else value)
             cleaned[key] = int(value) if isinstance(value, float) and value.is_integer() else value
             _check_type(key, cleaned[key], parameters.get(key))
     for key, example in (("policy", "MlpPolicy"), ("n_timesteps", "1e6")):
         if cleaned.get(key) is None:
             raise InputError(f"The config has no {key!r}. Add a line such as `{key}: {example}`.")
-    if isinstance(policy := cleaned["policy"], str) and "." not in policy:
-        check_choice("policy", policy, algorithm.policy_aliases)
-    policy = as_callable(algorithm.policy_aliases.get(policy, policy), "policy")
-    _clean_arguments(policy.__name__, policy, _evaluated("policy_kwargs", cleaned.get("policy_kwargs") or {}))
+    for key in cleaned.keys() & SIZE_LIMITS.keys():
+        check_size(key, cleaned[key] or 0)
+    steps = cleaned.get("n_steps", parameters["n_steps"].default if "n_steps" in arguments else 1)
+    check_size("n_steps × n_envs", steps * cleaned.get("n_envs", 1))
+    name = cleaned["policy"] = _dotted(cleaned["policy"])  # the zoo takes only text
+    if not isinstance(name, str) or "." not in name:
+        check_choice("policy", name, algorithm.policy_aliases)
+    policy = as_callable(algorithm.policy_aliases.get(name, name), "policy")
+    _clean_arguments(policy.__name__, policy, evaluated("policy_kwargs", cleaned.get("policy_kwargs") or {}))
+    if (normalize := evaluated("normalize", cleaned.get("normalize"))) not in (None, False, True):
+        _clean_arguments("normalize", VecNormalize, normalize)
+        cleaned["normalize"] = normalize or True  # to the zoo's training, an empty mapping means on
     ConstraintSet.check_settings(
         cleaned.get("cost_limit"),
         cleaned.get("cost_mode", "sum"),
@@ -80,10 +108,10 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
     return cleaned
 
 
-def _evaluated(key: str, value: Any) -> Any:
+def evaluated(key: str, value: Any) -> Any:
     """What the zoo makes of a key that may be Python text, such as ``dict(activation_fn=nn.ReLU)``."""
     try:
-        return eval(value, dict(vars(import_module("rl_zoo3.exp_manager")))) if isinstance(value, str) else value
+        return eval(value, dict(vars(exp_manager))) if isinstance(value, str) else value
     except (SyntaxError, NameError, AttributeError) as error:
         raise InputError(f"The config's {key} must be a mapping or Python text such as dict(...): {error}") from error
 
@@ -134,11 +162,18 @@ def _clean_component(key: str, item: Any) -> Any:
     if isinstance(item, dict) and len(item) != 1:
         raise InputError(f"In {key}, {list(item)} stand side by side. Indent the arguments further than their class.")
     path, arguments = next(iter(item.items())) if isinstance(item, dict) else (item, None)
-    component = as_callable(path, key)
+    component = type(path) if isinstance(path, BaseCallback) else as_callable(path, key)
+    if isinstance(component, type) and issubclass(component, ParallelTrainCallback):
+        raise InputError("ParallelTrainCallback trains a plain copy of the model, which ignores the limits. Remove it.")
+    path = _dotted(path) if key == "callback" else path
     for right_key, kind in zip(WRAPPER_KEYS, (gym.Wrapper, VecEnvWrapper)):
         if key != right_key and isinstance(component, type) and issubclass(component, kind):
             raise InputError(f"{path} belongs under {right_key}, not under {key}.")
     return path if arguments is None else {path: _clean_arguments(str(path), component, arguments)}
+
+
+def _dotted(value: Any) -> Any:
+    return f"{value.__module__}.{value.__qualname__}" if isinstance(value, type) else value
 
 
 def _clean_arguments(name: str, function: Any, arguments: Any, extra: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -3,41 +3,42 @@
 import atexit
 import multiprocessing
 import signal
-import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
+_ECHO_SECONDS = 1.0  # launchers such as `timeout` deliver one signal twice: to the process, and to its group
 
-class StopOnSignal(BaseCallback):
-    """Ends training at the step after a signal. A second signal quits at once."""
 
-    requested = False
+def _handler(request_stop: Callable[[], None]) -> Callable[[int, Any], None]:
+    times: list[float] = []
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Take over the signals inside this block."""
-        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        earlier = {number: signal.signal(number, self._request) for number in signals}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
+    def handle(number: int, frame: Any) -> None:
+        times.append(time.monotonic())
+        if times[-1] - times[0] > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+        request_stop()
 
-    def _request(self, number: int, frame: Any) -> None:
-        if self.requested:
-            sys.exit(128 + number)
-        self.requested = True
+    return handle
 
-    def _on_step(self) -> bool:
-        return not self.requested
+
+@contextmanager
+def on_signal(request_stop: Callable[[], None]) -> Iterator[None]:
+    """Inside this block, Ctrl-C or SIGTERM calls the function. A later signal raises ``KeyboardInterrupt``."""
+    handle = _handler(request_stop)
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handle) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 class SteadySubprocVecEnv(SubprocVecEnv):
@@ -63,9 +64,7 @@ class SteadySubprocVecEnv(SubprocVecEnv):
 
 
 def _make_in_worker(make: Callable[[], gym.Env]) -> gym.Env:
-    def outlive_once(number: int, frame: Any) -> None:
-        signal.signal(number, signal.SIG_DFL)
-
-    signal.signal(signal.SIGINT, outlive_once)
-    signal.signal(signal.SIGTERM, outlive_once)
+    outlive = _handler(lambda: None)
+    signal.signal(signal.SIGINT, outlive)
+    signal.signal(signal.SIGTERM, outlive)
     return make()

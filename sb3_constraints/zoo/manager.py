@@ -4,11 +4,14 @@ import copy
 import inspect
 import shlex
 import shutil
+import threading
 import time
 import uuid
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,29 +21,55 @@ import torch as th
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_latest_run_id
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import JSONOutputFormat
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 
-from sb3_constraints.callbacks.constrained_eval import ConstrainedEvalCallback, save_checkpoint, statistics_path
+from sb3_constraints.callbacks.constrained_eval import save_checkpoint, statistics_path
 from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.files import atomic_write
+from sb3_constraints.wrappers.layers import layer_names
 from sb3_constraints.zoo.algorithms import ALGORITHMS, algorithm_class
-from sb3_constraints.zoo.checkpoint import Checkpoint, load_normalizer
+from sb3_constraints.zoo.callbacks import (
+    NumberedCheckpoints,
+    ProgressLog,
+    RollingCheckpoint,
+    RunEvalCallback,
+    StopOnRequest,
+)
+from sb3_constraints.zoo.checkpoint import Checkpoint
 from sb3_constraints.zoo.config import read_entry, shipped_config
+from sb3_constraints.zoo.envs import build_env, with_statistics
 from sb3_constraints.zoo.evaluation import as_table, evaluate, evaluation_envs
-from sb3_constraints.zoo.hyperparameters import WRAPPER_KEYS, clean_env_kwargs, clean_hyperparameters, import_env
-from sb3_constraints.zoo.interruption import SteadySubprocVecEnv, StopOnSignal
+from sb3_constraints.zoo.hyperparameters import (
+    WRAPPER_KEYS,
+    check_size,
+    clean_env_kwargs,
+    clean_hyperparameters,
+    import_env,
+)
+from sb3_constraints.zoo.interruption import SteadySubprocVecEnv, on_signal
+from sb3_constraints.zoo.migration import trust_silence, zip_record
 from sb3_constraints.zoo.options import TrainOptions
-from sb3_constraints.zoo.runs import BEST_MODEL, PROGRESS_FILE, RUN_FILE, write_record
+from sb3_constraints.zoo.records import RUN, read_record, write_record
+from sb3_constraints.zoo.runs import BEST_MODEL, PROGRESS_FILE, RUN_FILE, STEPS, read_progress
+from sb3_constraints.zoo.verdicts import VERDICT_FOLDER
 
+_REPLAY_BUFFER = "replay_buffer.pkl"
 _EVALUATIONS, _LEAST_STEPS_BETWEEN_EVALUATIONS = 10, 25_000
 
 
 class ConstrainedManager(ExperimentManager):
-    """Sets up and runs one training. Close it afterwards."""
+    """Sets up and runs one training. Close it afterwards.
 
-    def __init__(self, options: TrainOptions) -> None:
+    :param earlier: the model that ``options.trained_agent`` names, if it belongs to a run
+    :param stop: setting it ends training at the next step
+    """
+
+    def __init__(
+        self, options: TrainOptions, earlier: Checkpoint | None = None, stop: threading.Event | None = None
+    ) -> None:
+        check_size("episodes", options.eval_episodes)
+        check_size("n_envs", options.n_eval_envs)
         _register(options.algo)
         import_env(options.env, options.gym_packages)
         if options.seed < 0:
@@ -62,10 +91,10 @@ class ConstrainedManager(ExperimentManager):
         )
         if self.vec_env_class is SubprocVecEnv:
             self.vec_env_class = SteadySubprocVecEnv
-        self._earlier = resumed_checkpoint(self.trained_agent)
+        self._earlier, self._stop = earlier, stop or threading.Event()
         self._folder: Path | None = None
         self._envs: list[VecEnv] = []
-        self._stop = StopOnSignal()
+        self._error: str | None = None
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         env_id, algorithm = self.env_name.gym_id, algorithm_class(self.algo)
@@ -83,11 +112,9 @@ class ConstrainedManager(ExperimentManager):
         if self.n_timesteps > 0:
             written["n_timesteps"] = self.n_timesteps
         self._config = clean_hyperparameters(written, algorithm, env_id)
-        # The zoo would drop the config's env_kwargs for those of a flag, and leave them out of the evaluation env.
-        env_kwargs = self._config.get("env_kwargs", {}) | clean_env_kwargs(env_id, self.env_kwargs)
-        self._config["env_kwargs"] = env_kwargs
-        self.args.eval_env_kwargs = clean_env_kwargs(env_id, self.args.eval_env_kwargs or {})
-        self.eval_env_kwargs = env_kwargs | self.args.eval_env_kwargs
+        # The zoo would drop the config's env_kwargs for those of a flag.
+        self._config["env_kwargs"] = self._config.get("env_kwargs", {}) | clean_env_kwargs(env_id, self.env_kwargs)
+        self.eval_env_kwargs = self.args.eval_env_kwargs = clean_env_kwargs(env_id, self.args.eval_env_kwargs or {})
         print(f"Hyperparameters from {source}:", *(f"{key}: {self._config[key]}" for key in self._config), sep="\n  ")
         if self._wandb:
             self._wandb.config.setdefaults({"saved_hyperparams": self._config})
@@ -96,7 +123,12 @@ class ConstrainedManager(ExperimentManager):
     def setup_experiment(self) -> Any:
         prepared = None
         try:
-            prepared = super().setup_experiment()
+            result: Any = super().setup_experiment()
+            if result and result[0].get_vec_normalize_env() and not self.normalize:
+                raise self._statistics_dropped()
+            if result and self.args.resume:
+                trust_silence(result[0], layer_names(result[0].env))
+            prepared = result
             return prepared
         except AssertionError as error:  # how SB3 and the zoo refuse a value
             raise InputError(f"Cannot set up {self.algo} on {self.env_name.gym_id}: {error!r}") from error
@@ -121,14 +153,17 @@ class ConstrainedManager(ExperimentManager):
     def create_callbacks(self) -> None:
         folder, save_freq, eval_freq = Path(self.save_path), self.save_freq, self.eval_freq
         self.n_eval_envs = evaluation_envs(vars(self.args), self.n_envs, self.n_eval_episodes)
+        if self.optimize_hyperparameters:
+            return
         self.save_freq = self.eval_freq = -1
         super().create_callbacks()
-        self.callbacks[:0] = [self._stop, _ProgressLog(folder / PROGRESS_FILE)]
+        self.callbacks += [StopOnRequest(self._stop), RollingCheckpoint(self._save_rolling)]
         if save_freq > 0:
-            self.callbacks.append(_Checkpoints(folder, max(save_freq // self.n_envs, 1)))
-        if eval_freq >= 0 and self.n_eval_episodes > 0 and not self.optimize_hyperparameters:
+            self.callbacks.append(NumberedCheckpoints(folder, max(save_freq // self.n_envs, 1)))
+        if eval_freq >= 0 and self.n_eval_episodes > 0:
             steps = eval_freq or max(self.n_timesteps // _EVALUATIONS, _LEAST_STEPS_BETWEEN_EVALUATIONS)
-            evaluation = _RunEvalCallback(
+            evaluation = RunEvalCallback(
+                self._stop,
                 self.create_envs(self.n_eval_envs, eval_env=True),
                 n_eval_episodes=self.n_eval_episodes,
                 eval_freq=max(steps // self.n_envs, 1),
@@ -136,24 +171,40 @@ class ConstrainedManager(ExperimentManager):
                 best_model_save_path=folder,
                 verbose=self.verbose,
             )
-            evaluation.stop = self._stop
             self.callbacks.append(evaluation)
             self._carry_over_best_model(folder)
 
     def _carry_over_best_model(self, folder: Path) -> None:
-        """Let the resumed run's best model compete, if it can run on this run's env."""
+        """Let the earlier run's best model compete, if it can run on this env. On the same one, its verdicts hold."""
         earlier = self._earlier
         if earlier is None or earlier.run["algo"] != self.algo:
             return
-        if all((earlier.config.get(key) or None) == (self._config.get(key) or None) for key in WRAPPER_KEYS):
-            for path in (earlier.folder / BEST_MODEL, statistics_path(earlier.folder / BEST_MODEL)):
-                if path.exists():
-                    shutil.copy(path, folder)
+        changed = {
+            key
+            for key in (*WRAPPER_KEYS, "env_kwargs")
+            if (earlier.config.get(key) or None) != (self._config.get(key) or None)
+        }
+        if (best := earlier.folder / BEST_MODEL).exists() and changed.isdisjoint(WRAPPER_KEYS):
+            if zip_record(best).get("format") == 1:  # only its own run can make it whole
+                Checkpoint(best).model.save(folder / BEST_MODEL, exclude=["buffer_size"])
+            else:
+                shutil.copy(best, folder)
+            if statistics_path(best).exists():
+                shutil.copy(statistics_path(best), folder)
+        if not changed and earlier.run["env"] == self.env_name.gym_id and (earlier.folder / VERDICT_FOLDER).exists():
+            shutil.copytree(earlier.folder / VERDICT_FOLDER, folder / VERDICT_FOLDER)
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        env = super().create_envs(n_envs, eval_env, no_log)
-        if eval_env:
-            env.seed(self.seed + self.n_envs)  # the zoo would replay the training envs' own start states
+        env = build_env(
+            self.env_name.gym_id,
+            self._config,
+            n_envs,
+            self.seed + self.n_envs * eval_env,  # the zoo would replay the training envs' own start states
+            self.eval_env_kwargs if eval_env else None,
+            self.vec_env_class,
+            None if eval_env or no_log else self.save_path,
+            partial(self._normalized, eval_env=eval_env),
+        )
         if not no_log:
             self._envs.append(env)
         return env
@@ -163,59 +214,111 @@ class ConstrainedManager(ExperimentManager):
         while self._envs:
             self._envs.pop().close()
 
-    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
-        if not self.continue_training:
-            return super()._maybe_normalize(env, eval_env)
-        model = Path(self.trained_agent)
-        path = statistics_path(model)
-        if self._earlier is None and not path.exists():
-            path = model.parent / self.env_name / "vecnormalize.pkl"  # a run of the plain zoo
+    def _normalized(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        """A zip of ours brings its own statistics. One of format 1, or of the plain zoo, has them in a file."""
+        model, path = Path(self.trained_agent), None
+        if self.continue_training and zip_record(model).get("format", 1) == 1:
+            path = statistics_path(model)
+            if self._earlier is None and not path.exists():
+                path = model.parent / self.env_name / "vecnormalize.pkl"
         if not self.normalize:
-            if path.exists():
-                raise InputError(f"{model} was trained on normalised inputs. Add `normalize: true` to the config.")
+            if path and path.exists():
+                raise self._statistics_dropped()
             return env
-        normalizer = load_normalizer(path)
-        normalizer.set_venv(env)
+        normalizer = with_statistics(path, env) if path else VecNormalize(env, **self.normalize_kwargs)
         if eval_env:
             normalizer.training = normalizer.norm_reward = False
         return normalizer
 
+    def _statistics_dropped(self) -> InputError:
+        return InputError(
+            f"{self.trained_agent} was trained on normalised inputs. Add `normalize: true` to the config."
+        )
+
     def learn(self, model: Any) -> None:
         """Train, save and evaluate. The zoo's own closes the env first, and a shield in a subprocess with it."""
+        folder, done, rows = Path(self.save_path), 0, []
+        options: dict[str, Any] = {"reset_num_timesteps": not self.args.resume}
+        if self.args.resume and self._earlier:
+            done = model.num_timesteps
+            rows = [row for row in read_progress(self._earlier.folder, self._earlier.run) if row[STEPS] <= done]
+        if self.log_interval != -1:
+            options["log_interval"] = self.log_interval if self.log_interval > 0 else None
+        callbacks = [*self.callbacks, ProgressLog(folder / PROGRESS_FILE, rows)]
         self._write_record(model, "running")
-        logging = (
-            {} if self.log_interval == -1 else {"log_interval": self.log_interval if self.log_interval > 0 else None}
-        )
-        with self._stop.listening():
+        resume = f"sb3-constraints train --resume {shlex.quote(self.save_path)}"
+        print(f"If this run is stopped, carry on with: {resume}", flush=True)
+        with on_signal(self._stop.set):
             try:
-                model.learn(self.n_timesteps, self.callbacks, **logging)
-            except Exception:
+                model.learn(max(self.n_timesteps - done, 0), callbacks, **options)
+            except KeyboardInterrupt:
+                if self._stop.is_set():  # a second signal
+                    self._write_record(model, "interrupted")
+                    raise
+                self._stop.set()
+            except Exception as error:
+                self._error = f"Training failed: {error!r}"
                 with suppress(Exception):  # the first error is the one to show
-                    self._write_record(model, "failed")
-                    self.save_trained_model(model)
+                    self._save(model, "failed")
                 raise
-            self.save_trained_model(model)
+            is_stopped = self._stop.is_set()
+            self._save(model, "interrupted" if is_stopped else "finished")
         self.close()
-        if self._stop.requested:
-            self._write_record(model, "interrupted")
-            path, left = Path(self.save_path, f"{self.env_name}.zip"), max(self.n_timesteps - model.num_timesteps, 1)
-            print(f"Interrupted. Resume with: sb3-constraints train -i {shlex.quote(str(path))} -n {left}")
+        if is_stopped:
+            print(f"Interrupted. Resume with: {resume}")
             raise KeyboardInterrupt
-        self._write_record(model, "finished")
         if self.n_eval_episodes > 0:
-            evaluation = evaluate(self.save_path, 2 * self.n_eval_episodes, self.seed)
+            try:
+                evaluation = evaluate(folder, 2 * self.n_eval_episodes, self.seed)
+            except Exception as error:
+                self._error = f"The final evaluation failed: {error!r}"
+                self._write_record(model, "finished")
+                raise
             self._write_record(model, "finished", evaluation | {"model": Path(evaluation["model"]).name})
             print(as_table(evaluation))
 
-    def save_trained_model(self, model: Any) -> None:
-        print(f"Saving to {self.save_path}")
-        save_checkpoint(model, Path(self.save_path, f"{self.env_name}.zip"))
-        if self.save_replay_buffer and hasattr(model, "save_replay_buffer"):
-            model.save_replay_buffer(Path(self.save_path, "replay_buffer.pkl"))
-        if self.normalize:  # where the zoo's own scripts look for it
-            model.get_vec_normalize_env().save(Path(self.params_path, "vecnormalize.pkl"))
+    def _save_rolling(self, model: Any) -> None:
+        try:
+            self._save(model, "running")
+        except OSError as error:  # the disk may have room again by the next one
+            warnings.warn(f"The checkpoint in {self.save_path} could not be saved: {error}", stacklevel=1)
+
+    def _save(self, model: Any, status: str) -> None:
+        """Write the latest model, and then a record that says whether that worked."""
+        folder, failure = Path(self.save_path), self._error if status == "failed" else None
+        try:
+            if not all(weights.isfinite().all() for weights in model.policy.parameters()):
+                raise InputError("Training has diverged, so the last checkpoint was kept. Lower the learning rate.")
+            save_checkpoint(model, folder / f"{self.env_name}.zip")
+            if self.normalize:  # where the zoo's own scripts look for it
+                with atomic_write(Path(self.params_path, "vecnormalize.pkl")) as file:
+                    file.write(statistics_path(folder / f"{self.env_name}.zip").read_bytes())
+            if hasattr(model, "save_replay_buffer") and (self.save_replay_buffer or status != "finished"):
+                with atomic_write(folder / _REPLAY_BUFFER) as file:
+                    model.save_replay_buffer(file)
+        except Exception as error:
+            self._error = f"{failure or ''} Saving at step {model.num_timesteps} failed: {error!r}".strip()
+            with suppress(OSError):
+                self._write_record(model, "running" if status == "running" else "failed")
+            raise
+        self._error = failure
+        self._write_record(model, status)
+        if status == "finished" and not self.save_replay_buffer:
+            (folder / _REPLAY_BUFFER).unlink(missing_ok=True)
+        if self.args.resume and self._earlier:
+            self._hand_over(self._earlier)
+
+    def _hand_over(self, earlier: Checkpoint) -> None:
+        """Point the earlier run here, so that repeating one resume command always goes on from the latest model."""
+        record, name = read_record(earlier.folder / RUN_FILE, RUN), Path(self.save_path).name
+        is_latest = Path(self.args.resume).is_dir() or earlier.path.stem == earlier.run["name"]
+        if is_latest and record.get("continued_in") != name and earlier.folder.parent.samefile(self.log_path):
+            write_record(earlier.folder / RUN_FILE, record | {"continued_in": name})
+            if not earlier.flags["save_replay_buffer"] and Path(self.save_path, _REPLAY_BUFFER).exists():
+                (earlier.folder / _REPLAY_BUFFER).unlink(missing_ok=True)
 
     def _write_record(self, model: Any, status: str, evaluation: dict[str, Any] | None = None) -> None:
+        limits = model.constraints.limits
         record = {
             "algo": self.algo,
             "env": self.env_name.gym_id,
@@ -223,9 +326,11 @@ class ConstrainedManager(ExperimentManager):
             "seed": self.seed,
             "resumed_from": self.trained_agent or None,
             "status": status,
+            "error": self._error,
             "steps": model.num_timesteps,
-            "cost_limit": {key: constraint.limit for key, constraint in model.constraints.items()},
-            "cost_mode": {key: constraint.mode for key, constraint in model.constraints.items()},
+            "limits": {key: limit.to_dict() for key, limit in limits.items()},
+            "cost_limit": {key: limit.upper for key, limit in limits.items()},
+            "cost_mode": {key: limit.mode for key, limit in limits.items()},
             "multipliers": model.multipliers,
             "diagnosis": model.diagnosis,
             "evaluation": evaluation,
@@ -255,41 +360,3 @@ def _track(options: TrainOptions) -> Any:
     tags = [*(options.wandb_tags or ()), f"v{stable_baselines3.__version__}"]
     uploads = {"sync_tensorboard": True, "monitor_gym": True, "save_code": True}
     return wandb.init(name=name, tags=tags, config=vars(options), **place, **uploads)
-
-
-def resumed_checkpoint(path: str) -> Checkpoint | None:
-    """The checkpoint that ``-i`` names, unless it names none or a model from elsewhere."""
-    return Checkpoint(Path(path)) if path and Path(path).with_name(RUN_FILE).exists() else None
-
-
-class _RunEvalCallback(ConstrainedEvalCallback):
-    stop: StopOnSignal
-
-    def _on_training_end(self) -> None:
-        if not self.stop.requested:  # a job that is being stopped may have only seconds left to save
-            super()._on_training_end()
-
-
-class _Checkpoints(BaseCallback):
-    def __init__(self, folder: Path, save_freq: int) -> None:
-        super().__init__()
-        self._folder, self._save_freq = folder, save_freq
-
-    def _on_step(self) -> bool:
-        if self.n_calls % self._save_freq == 0:
-            save_checkpoint(self.model, self._folder / f"rl_model_{self.num_timesteps}_steps.zip")
-        return True
-
-
-class _ProgressLog(BaseCallback):
-    """Adds a file to the outputs of whichever logger the model has."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self._path = path
-
-    def _on_training_start(self) -> None:
-        self.logger.output_formats.append(JSONOutputFormat(str(self._path)))
-
-    def _on_step(self) -> bool:
-        return True

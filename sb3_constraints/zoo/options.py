@@ -1,6 +1,7 @@
 """The options of ``train`` and ``enjoy``. They have rl-zoo's names, and each is a flag of the command line."""
 # ruff: noqa: RUF009
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,10 @@ class _Options:
     verbose: int = _option(1, "0 prints less")
     progress: bool = _option(False, "show a progress bar")
 
+    def __post_init__(self) -> None:
+        # The zoo takes paths as text.
+        vars(self).update({name: os.fspath(path) for name, path in vars(self).items() if isinstance(path, os.PathLike)})
+
 
 @dataclass
 class TrainOptions(_Options):
@@ -29,7 +34,8 @@ class TrainOptions(_Options):
     hyperparams: dict[str, Any] | None = _option(None, "override keys of the config, as in cost_limit:10")
     n_timesteps: int = _option(-1, "override the config's n_timesteps")
     log_folder: str = _option("logs", "where runs go")
-    trained_agent: str = _option("", "start from this model's zip, with its run's env and config")
+    trained_agent: str = _option("", "start a new run from this model's zip, with its run's env and config")
+    resume: str = _option("", "carry on with this run, at its step count and with its schedules")
     seed: int = _option(-1, "random if negative")
     vec_env: str = _option("dummy", "subproc gives each env a process", ("dummy", "subproc"))
     save_freq: int = _option(-1, "keep a numbered checkpoint every so many steps")

@@ -1,6 +1,5 @@
 """One self-contained page about a run or a sweep."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +12,10 @@ from jinja2 import Environment, StrictUndefined
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.core.statistics import paired_permutation_test
 from sb3_constraints.zoo.charts import chart, palette
-from sb3_constraints.zoo.runs import SWEEP_FILE, read_record, read_run_with_curves
+from sb3_constraints.zoo.migration import OUTDATED
+from sb3_constraints.zoo.records import SWEEP, read_record
+from sb3_constraints.zoo.runs import SWEEP_FILE, kept_model, read_result, read_run_with_curves
+from sb3_constraints.zoo.verdicts import notes_of, standing_verdict
 
 _SHIELD_CHARTS = {
     "intervention_rate": "Share of steps corrected",
@@ -42,8 +44,16 @@ class Setting:
     def feasible(self) -> int:
         return sum(evaluation["feasible"] for evaluation in self.evaluations.values())
 
-    def limit(self, key: str) -> float | None:
-        return self.runs[0]["cost_limit"].get(key) if self.runs else None
+    @property
+    def outdated(self) -> int:
+        return sum(evaluation["verdict"] == OUTDATED for evaluation in self.evaluations.values())
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """Those that the runs were judged by, which include any on the shield's violations."""
+        judged = [evaluation["sampled"]["costs"] for evaluation in self.evaluations.values()]
+        trained = self.runs[0]["cost_limit"] if self.runs else {}
+        return trained | {key: cost["limit"] for costs in judged for key, cost in costs.items()}
 
     def by_seed(self, kind: str, key: str | None = None) -> dict[int, float]:
         """Each seed's return or, with ``key``, that cost."""
@@ -69,7 +79,7 @@ def report(path: str | Path, output: str | Path | None = None) -> Path:
     about, settings = _read_sweep(path) if is_sweep else _read_single_run(path)
     for setting, color in zip(settings, palette(len(settings))):
         setting.color = color
-    keys = list({key: None for setting in settings for run in setting.runs for key in run["cost_limit"]})
+    keys = list({key: None for setting in settings for key in setting.limits})
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
         about=about,
@@ -77,6 +87,8 @@ def report(path: str | Path, output: str | Path | None = None) -> Path:
         is_sweep=is_sweep,
         settings=settings,
         keys=keys,
+        notes_of=notes_of,
+        altered=any(each.get("env_changes") for setting in settings for each in setting.evaluations.values()),
         comparisons=list(_comparisons(settings, keys)),
         sections=_chart_sections(settings, keys),
     )
@@ -86,22 +98,27 @@ def report(path: str | Path, output: str | Path | None = None) -> Path:
 
 
 def _read_single_run(folder: Path) -> tuple[dict[str, Any], list[Setting]]:
-    run = read_run_with_curves(folder)
+    run = _with_standing_verdict(read_run_with_curves(folder), folder)
     return run, [Setting(run["algo"], runs=[run | {"folder": "."}])]
 
 
 def _read_sweep(folder: Path) -> tuple[dict[str, Any], list[Setting]]:
-    sweep = read_record(folder / SWEEP_FILE)
+    sweep = read_record(folder / SWEEP_FILE, SWEEP)
     settings: dict[str, Setting] = {}
     for name, run in sweep["runs"].items():
         label = ", ".join(f"{key}={value}" for key, value in sorted(run["setting"].items())) or "as configured"
         setting = settings.setdefault(label, Setting(label))
-        result = folder / "results" / f"{name}.json"
-        if result.exists():
-            setting.runs.append(json.loads(result.read_bytes()))
+        if result := read_result(folder, name):
+            setting.runs.append(_with_standing_verdict(result, folder / result["folder"]))
         else:
             setting.unfinished += 1
     return sweep, list(settings.values())
+
+
+def _with_standing_verdict(run: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A later evaluation may have overruled the run's own. A sweep's results outlast the folders of its runs."""
+    model = kept_model(folder, run)
+    return run | {"evaluation": standing_verdict(model, run)} if model.exists() else run
 
 
 def _comparisons(settings: list[Setting], keys: list[str]) -> Iterator[dict[str, Any]]:
@@ -133,7 +150,7 @@ def _chart_sections(settings: list[Setting], keys: list[str]) -> dict[str, list[
         ("Share of evaluations that are feasible", "eval/feasible", {}),
     ]
     for key in keys:
-        limits = {limit: s.color for s in settings if (limit := s.limit(key)) is not None}
+        limits = {limit: s.color for s in settings if (limit := s.limits.get(key)) is not None}
         levels = limits if len(limits) > 1 else dict.fromkeys(limits, "black")
         training += [
             (f"{key} per episode, and its limit", f"constraint/{key}/episode_cost", levels),

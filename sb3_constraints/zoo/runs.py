@@ -1,39 +1,21 @@
 """What a run's folder holds beside the zoo's own files: ``run.json``, and the training log ``progress.jsonl``."""
 
-import json
-import math
+from collections.abc import Iterator
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import yaml
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.files import atomic_write, check_format
+from sb3_constraints.zoo.migration import upgrade_run
+from sb3_constraints.zoo.records import RESULT, RUN, checked, parse_json, read_record
 
-if TYPE_CHECKING:
-    from sb3_constraints.callbacks.constrained_eval import Assessment
-
-FORMAT_VERSION = 1
 RUN_FILE, SWEEP_FILE, PROGRESS_FILE, BEST_MODEL = "run.json", "sweep.json", "progress.jsonl", "best_model.zip"
+STEPS = "time/total_timesteps"
 _CURVES = ("rollout/ep_rew_mean", "eval/mean_reward", "eval/feasible", "constraint/", "shield/")
 _CURVE_POINTS = 200
-
-
-def write_record(path: Path, record: dict[str, Any]) -> None:
-    """Write a JSON file that carries the format's version."""
-    with atomic_write(path) as file:
-        file.write(json.dumps({"format": FORMAT_VERSION, **record}, indent=2).encode())
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """The inverse of :func:`write_record`."""
-    try:
-        record = json.loads(path.read_bytes())
-        version = record.pop("format")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged. Restore it from a copy.") from error
-    check_format(version, FORMAT_VERSION, path)
-    return record
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -42,20 +24,54 @@ def read_run(folder: Path) -> dict[str, Any]:
         inside = sorted(folder.glob(f"*/{RUN_FILE}")) or sorted(folder.glob(f"*/*/{RUN_FILE}"))
         remedy = f"Name one run, such as {inside[-1].parent}." if inside else "Name a folder that `train` wrote."
         raise InputError(f"{folder} is not a run: it has no {RUN_FILE}. {remedy}")
-    return read_record(folder / RUN_FILE)
+    return _whole(upgrade_run(read_record(folder / RUN_FILE, RUN), folder), folder / RUN_FILE)
+
+
+def read_result(sweep: Path, name: str) -> dict[str, Any] | None:
+    """What a sweep has kept of one run, as from :func:`read_run_with_curves`. None if the run has not finished."""
+    if not (path := sweep / "results" / f"{name}.json").exists():
+        return None
+    result = read_record(path, RESULT)
+    result = _whole(upgrade_run(result, sweep / result["folder"]), path)
+    return result | {"curves": {_present_key(key, result): curve for key, curve in result["curves"].items()}}
+
+
+def _whole(run: dict[str, Any], path: Path) -> dict[str, Any]:
+    keys = run["cost_limit"]
+    shape = dict.fromkeys(("cost_mode", "multipliers", "diagnosis"), dict.fromkeys(keys, object))
+    return checked(run, shape | {"limits": dict.fromkeys(keys, dict), "error": (str, type(None))}, path)
+
+
+def read_zoo_record(path: Path, shape: Any) -> dict[str, Any]:
+    """The zoo's ``config.yml`` or ``args.yml``, into which it writes Python objects."""
+    try:
+        record = yaml.unsafe_load(path.read_bytes())
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or names code that cannot be imported here: {error}") from error
+    return dict(checked(record, shape, path))
+
+
+def read_progress(folder: Path, run: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The rows of the run's log that have a step count."""
+    log = folder / PROGRESS_FILE
+    # Whatever follows the last line break is a row that is still being written.
+    for line in log.read_bytes().split(b"\n")[:-1] if log.exists() else []:
+        if isinstance((row := parse_json(line, dict, log)).get(STEPS), Real):
+            yield {_present_key(key, run): value for key, value in row.items()}
+
+
+def _present_key(key: str, run: dict[str, Any]) -> str:
+    return "/".join(run["renamed"].get(part, part) for part in key.split("/")) if run.get("renamed") else key
 
 
 def read_run_with_curves(folder: Path) -> dict[str, Any]:
     """The run's record, plus ``curves``: for each plotted key of the log, its steps and its values."""
-    points: dict[str, list[tuple[int, float]]] = {}
+    points: dict[str, list[tuple[int, Real]]] = {}
     run = read_run(folder)
-    log = folder / PROGRESS_FILE
-    # Whatever follows the last line break is a row that is still being written.
-    for line in log.read_bytes().split(b"\n")[:-1] if log.exists() else []:
-        row = json.loads(line)
+    for row in read_progress(folder, run):
         for key, value in row.items():
-            if key.startswith(_CURVES) and not isinstance(value, str) and "time/total_timesteps" in row:
-                points.setdefault(key, []).append((row["time/total_timesteps"], value))
+            if key.startswith(_CURVES) and isinstance(value, Real):
+                points.setdefault(key, []).append((row[STEPS], value))
     return run | {"curves": {key: _thin(np.array(curve, dtype=float)) for key, curve in points.items()}}
 
 
@@ -65,28 +81,6 @@ def _thin(points: np.ndarray) -> list[list[float]]:
     return points.T.tolist()
 
 
-def describe(assessment: "Assessment") -> dict[str, Any]:
-    """An assessment as JSON values. An upper bound that is infinite becomes None."""
-    kinds = {"deterministic": assessment.deterministic, "sampled": assessment.sampled}
-    verdicts = [evaluation.verdict for evaluation in kinds.values()]
-    return {
-        "verdict": max(verdicts, key=("feasible", "feasible, unconfirmed", "infeasible").index),
-        "feasible": assessment.feasible,
-        "episodes": len(assessment.sampled.episode_rewards),
-        **{
-            kind: {
-                "verdict": evaluation.verdict,
-                "mean_reward": evaluation.mean_reward,
-                "std_reward": evaluation.std_reward,
-                "costs": {
-                    key: {
-                        "mean": evaluation.mean_cost[key],
-                        "upper_bound": bound if math.isfinite(bound) else None,
-                        "limit": evaluation.cost_limit[key],
-                    }
-                    for key, bound in evaluation.cost_upper_bound.items()
-                },
-            }
-            for kind, evaluation in kinds.items()
-        },
-    }
+def kept_model(folder: Path, run: dict[str, Any]) -> Path:
+    """The model that a run's folder stands for: its best or, if it has none, its latest."""
+    return folder / (BEST_MODEL if (folder / BEST_MODEL).exists() else f"{run['name']}.zip")

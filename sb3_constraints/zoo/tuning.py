@@ -15,7 +15,8 @@ from rl_zoo3.utils import get_callback_list
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_constraints.callbacks.constrained_eval import ConstrainedEvalCallback
-from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.errors import InputError, UserError
+from sb3_constraints.evaluation.assessment import Assessment
 from sb3_constraints.zoo.algorithms import algorithm_class
 from sb3_constraints.zoo.manager import ConstrainedManager
 from sb3_constraints.zoo.options import TrainOptions
@@ -26,6 +27,8 @@ def tune(**options: Any) -> optuna.Study:
 
     :param options: the fields of :class:`TrainOptions`
     """
+    if options.get("trained_agent") or options.get("resume"):
+        raise InputError("-optimize trains each trial from scratch. To add trials, name the study's --storage again.")
     options["optimize_hyperparameters"] = True
     with closing(_TuningManager(TrainOptions(**options))) as manager:
         if manager.n_eval_episodes < 1:
@@ -53,7 +56,7 @@ class _TrialCallback(ConstrainedEvalCallback):
     def __init__(self, eval_env: VecEnv, trial: optuna.Trial, **kwargs: Any) -> None:
         super().__init__(eval_env, verbose=0, **kwargs)
         self.trial = trial
-        self.is_pruned = False
+        self.is_pruned, self.value = False, 0.0
 
     def _on_step(self) -> bool:
         evaluations = len(self.history)
@@ -68,6 +71,11 @@ class _TrialCallback(ConstrainedEvalCallback):
         if not self.is_pruned:
             self._evaluate()
         result = self.history[-1][1]
+        if result.feasible and not self.is_pruned:
+            # The best of many trials is mostly a lucky one, so a feasible one has to repeat its result.
+            again = Assessment.measure(self.model, self.eval_env, self.n_eval_episodes)
+            result = min(result, again, key=lambda assessment: assessment.rank)
+        self.value = result.deterministic.mean_reward
         for key, excess in result.excess.items():
             self.trial.set_constraint(key, excess)
         self.trial.set_user_attr("feasible", result.feasible)
@@ -93,11 +101,13 @@ class _TuningManager(ConstrainedManager):
             )
             try:
                 model.learn(self.n_timesteps, [*get_callback_list({"callback": self.specified_callbacks}), judge])
+            except UserError:
+                raise
             except (AssertionError, ValueError) as error:  # how torch refuses the NaN of a trial that diverged
                 raise optuna.TrialPruned(f"{error}\nIts hyperparameters: {sampled}") from error
         if judge.is_pruned:
             raise optuna.TrialPruned
-        return judge.last_mean_reward
+        return judge.value
 
     def search(self) -> optuna.Study:
         """As the zoo's ``hyperparameters_optimization``, which loses a study that has no feasible trial."""

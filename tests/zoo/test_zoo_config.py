@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 import zoo_envs  # noqa: F401
-from zoo_helpers import FLAGS, train, write_config
+from zoo_helpers import FLAGS, record, train, write_config
 
 from sb3_constraints import LagrangianPPO
 from sb3_constraints.cli.main import main
@@ -56,6 +56,32 @@ def test_a_config_as_people_type_it_gives_the_same_run():
     assert (clean.model.policy.parameters_to_vector() == typed.model.policy.parameters_to_vector()).all()
 
 
+def test_a_python_config_may_hold_classes_and_objects():
+    Path("config.py").write_text(
+        "from stable_baselines3.common.policies import ActorCriticPolicy\n"
+        "from sb3_constraints import Limit\n"
+        "from sb3_constraints.callbacks import EntropyDecayCallback as Decay\n"
+        "entry = dict(policy=ActorCriticPolicy, n_timesteps=64, n_steps=64, cost_limit=Limit(4, worst=5))\n"
+        "hyperparams = {'default': entry | {'callback': [Decay, Decay(0.1, 0.2)]}}\n"
+    )
+    assert record(train("-conf", "config.py"))["limits"] == {"cost": {"upper": 4, "mode": "sum", "worst": 5}}
+
+
+def test_the_suffix_may_be_in_capitals_and_atari_envs_have_their_own_entry():
+    Path("c.YML").write_text("atari: {n_envs: 8}\ndefault: {n_envs: 1}")
+    assert [read_entry("c.YML", env)["n_envs"] for env in ("Arcade-v0", "Throttle-v0")] == [8, 1]
+
+
+def test_an_empty_normalize_means_on_for_every_command():
+    empty, true = (record(train(normalize=value))["evaluation"] for value in ({}, True))
+    assert empty["deterministic"] == true["deterministic"]
+
+
+def test_a_six_value_env_is_adapted_inside_its_time_limit():
+    adapted = record(train("--env", "SixValues-v0", env_wrapper="sb3_constraints.CostWrapper"))
+    assert adapted["evaluation"]["sampled"] == record(train())["evaluation"]["sampled"]
+
+
 def test_an_argument_that_asks_for_text_keeps_it():
     written = {"policy": "MlpPolicy", "n_timesteps": 1, "env_kwargs": {"label": "12", "gain": "12"}}
     assert clean_hyperparameters(written, LagrangianPPO, "Throttle-v0")["env_kwargs"] == {"label": "12", "gain": 12}
@@ -95,6 +121,14 @@ def test_flags_add_to_the_config():
         ({}, ["-params", "gamma=0.9"], "KEY:VALUE"),
         ({}, ["-params", "learning_rate:lambda _: 0.1"], "cannot be kept with the run"),
         ({}, ["-i", "absent.zip"], "absent.zip"),
+        ({}, ["--resume", "absent"], "absent does not exist"),
+        ({"n_steps": "1e9"}, [], "n_steps × n_envs may be at most"),
+        ({"n_envs": "1e6"}, [], "n_envs may be at most"),
+        ({}, ["--eval-episodes", "1000000000"], "episodes may be at most"),
+        ({"callback": "rl_zoo3.callbacks.ParallelTrainCallback"}, [], "ignores the limits"),
+        ({"policy_kwargs": "dict(net_arch=[8]"}, [], "policy_kwargs must be"),
+        ({"normalize": {"norm_ob": False}}, [], "Did you mean 'norm_obs'"),
+        ({"cost_limit": {"cost": {"upper": 1, "wrost": 5}}}, [], "Did you mean 'worst'"),
     ],
 )
 def test_bad_input_gets_a_message_and_leaves_no_run(changes, flags, message, capsys):

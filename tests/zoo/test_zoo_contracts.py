@@ -13,7 +13,7 @@ from sb3_constraints.zoo.options import EnjoyOptions, TrainOptions
 
 
 def test_the_private_names_that_the_manager_uses_are_still_there():
-    assert {"_maybe_normalize", "_create_sampler", "_create_pruner"} <= vars(ExperimentManager).keys()
+    assert {"_create_sampler", "_create_pruner"} <= vars(ExperimentManager).keys()
     assert "self._hyperparams =" in inspect.getsource(ExperimentManager.setup_experiment)
 
 

@@ -1,11 +1,17 @@
 import json
 import os
+import signal
+import subprocess
+import sys
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
+import psutil
 import pytest
+import yaml
 from distributed import LocalCluster
-from zoo_helpers import FLAGS, write_config
+from zoo_helpers import FLAGS, progress, record, write_config
 
 from sb3_constraints.cli.main import main
 from sb3_constraints.zoo import sweep
@@ -30,6 +36,30 @@ def test_a_job_that_raises_or_kills_its_worker_loses_no_other(capsys):
     }
 
 
+def test_each_worker_gets_one_thread_however_many_cores_there_are(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("joblib._parallel_backends.cpu_count", lambda: 64)
+    assert run_jobs(os.getenv, {"job": {"key": "OMP_NUM_THREADS"}}, ".", n_jobs=2) == {"job": "1"}
+
+
+def test_a_stopped_sweep_saves_its_run_leaves_no_process_and_carries_on():
+    write_config(n_timesteps=1024, n_envs=1, env_kwargs={"pause": 0.002})
+    command = [*SWEEP, "--seeds", "2", "--n-jobs", "1"]
+    process = subprocess.Popen([sys.executable, "-m", "sb3_constraints", *command], start_new_session=True)
+    while process.poll() is None and not any(log.read_text() for log in Path().glob("sweep/**/progress.jsonl")):
+        time.sleep(0.02)
+    children = psutil.Process(process.pid).children(recursive=True)
+    os.killpg(process.pid, signal.SIGTERM)
+    assert process.wait() == 130 and children and not any(child.is_running() for child in children)
+    (stopped,) = Path().glob("sweep/runs/*/*/Throttle-v0_1")
+    assert record(stopped)["status"] == "interrupted" and 0 < record(stopped)["steps"] < 1024
+
+    assert main([*command, "--seeds", "1"]) == 0
+    resumed = stopped.with_name("Throttle-v0_2")
+    assert record(resumed)["seed"] == 0 and 1024 <= record(resumed)["steps"] < 1024 + 64
+    assert progress(stopped, "rollout/ep_rew_mean").items() < progress(resumed, "rollout/ep_rew_mean").items()
+
+
 def test_a_sweep_on_a_dask_cluster_outlives_a_crashed_run(capsys):
     write_config()
     settings = ["--seeds", "1", "--set", "env_kwargs={fault: crash, fault_at: 3},{gain: 2}"]
@@ -52,15 +82,23 @@ def started(monkeypatch):
     """Replaces training by a made-up result, whose return is the seed plus the length of its setting."""
     commands = []
 
-    def train_one(flags, folder, working_folder):
-        commands.append(flags)
-        seed, key = int(flags[-1]), "<b>$\\heat"
-        result = {"mean_reward": seed + len(flags[-3]), "std_reward": 0, "verdict": "feasible"}
+    def train_one(job, folder, **_):
+        options, key = yaml.safe_load(job)["options"], "<b>$\\heat"
+        commands.append((options["hyperparams"], seed := options["seed"]))
+        result = {"mean_reward": seed + len(str(options["hyperparams"])), "std_reward": 0, "verdict": "feasible"}
         result["costs"] = {key: {"mean": 1.0, "upper_bound": None, "limit": 2}}
-        evaluation = {"deterministic": result, "sampled": result, "feasible": True, "model": "best_model.zip"}
-        curves = {f"constraint/{key}/episode_cost": [[1, 2], [3, seed]]}
-        run = {"seed": seed, "folder": folder, "cost_limit": {key: 2}, "diagnosis": {key: "slack"}}
-        return run | {"evaluation": evaluation, "curves": curves}
+        evaluation = {"deterministic": result, "sampled": result, "model": "best_model.zip", "episodes": 1}
+        run = {"format": 2, "algo": "", "env": "", "name": "", "status": "finished", "seed": seed, "steps": 2}
+        by_key = {"cost_limit": 2, "limits": {}, "cost_mode": "sum", "multipliers": 0, "diagnosis": "slack"}
+        return (
+            run
+            | {name: {key: value} for name, value in by_key.items()}
+            | {
+                "evaluation": evaluation | {"verdict": "feasible", "feasible": True},
+                "curves": {f"constraint/{key}/episode_cost": [[1, 2], [3, seed]]},
+                **{"folder": folder.name, "resumed_from": None, "error": None},
+            }
+        )
 
     monkeypatch.setattr(sweep, "train_one", train_one)
     write_config()
@@ -71,9 +109,9 @@ def test_finished_runs_are_skipped_unless_they_are_of_another_config(started, ca
     local = [*SWEEP, "--n-jobs", "1", "-params", "gamma:0.9"]
     assert main([*local, "--seeds", "1", "--set", "cost_limit=1"]) == 0
     assert main([*local, "--seeds", "2", "--set", "cost_limit=1,2"]) == 0
-    assert [flags[-5:] for flags in started] == [
-        ["-params", "gamma:0.9", f"cost_limit:{limit}", "--seed", seed] for limit in (1, 2) for seed in "01"
-    ]
+    assert started == [({"gamma": 0.9, "cost_limit": limit}, seed) for limit in (1, 2) for seed in (0, 1)]
+    assert main([*local, "--seeds", "2", "--set", "cost_limit=1,2", "--eval-env-kwargs", "gain:2"]) == 2
+    assert "differ in their options" in capsys.readouterr().err
     write_config(n_steps=32)
     assert main([*local, "--seeds", "2", "--set", "cost_limit=1,2"]) == 2
     assert "differ in their config" in capsys.readouterr().err
@@ -81,7 +119,12 @@ def test_finished_runs_are_skipped_unless_they_are_of_another_config(started, ca
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--set", "cost_limt=1"], "cost_limit"), (["--set", "gamma"], "--set takes"), (["--seed", "1"], "--seeds")],
+    [
+        (["--set", "cost_limt=1"], "cost_limit"),
+        (["--set", "gamma"], "--set takes"),
+        (["--seed", "1"], "--seeds"),
+        (["--seeds", "100000000"], "runs may be at most"),
+    ],
 )
 def test_a_bad_sweep_starts_no_run(flags, message, started, capsys):
     assert main([*SWEEP, *flags]) == 2

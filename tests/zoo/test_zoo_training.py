@@ -8,22 +8,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
-from zoo_helpers import ENV_FLAGS, FLAGS, SHIELD, latest_run, record, train, write_config
+from zoo_helpers import ENV_FLAGS, FLAGS, SHIELD, evaluate, latest_run, record, train, write_config
 
 from sb3_constraints import Shield
 from sb3_constraints.cli.main import main
+from sb3_constraints.evaluation.assessment import Assessment
 from sb3_constraints.wrappers.shield_state import get_shield_state
+from sb3_constraints.wrappers.training_setup import setup_of
 from sb3_constraints.zoo.checkpoint import Checkpoint
 
 # With λ held at 0, learning drives the throttle up through the limit.
 GREEDY = {"multiplier": "fixed", "multiplier_kwargs": {"initial": 0}, "cost_limit": 3, "n_timesteps": 1536}
 SLOW_LAMBDA = {"multiplier": "ascent", "multiplier_kwargs": {"learning_rate": 0.01}, "cost_limit": -4}
-
-
-def evaluate(capsys, *flags):
-    capsys.readouterr()
-    status = main(["evaluate", *map(str, flags), "--json"])
-    return status, json.loads(capsys.readouterr().out)
 
 
 def stored_steps(state):
@@ -83,25 +79,27 @@ def test_every_command_uses_the_statistics_and_the_shield_of_its_checkpoint(monk
     run = train("--save-freq", "512", n_timesteps=768, vec_env_wrapper=shield)
     early, final = Checkpoint(run / "rl_model_512_steps.zip"), Checkpoint(run / "Throttle-v0.zip")
     assert stored_steps(early.model.shield_state) < stored_steps(final.model.shield_state)
-    assert early.normalizer().obs_rms.count < final.normalizer().obs_rms.count
+    assert setup_of(early.model).normalizer.obs_rms.count < setup_of(final.model).normalizer.obs_rms.count
 
     played, make_env = [], Checkpoint.make_env
     monkeypatch.setattr(Checkpoint, "make_env", lambda *args: played.append(make_env(*args)) or played[0])
     assert main(["enjoy", *ENV_FLAGS[:2], "--load-checkpoint", "512", "-n", "20"]) == 0
     assert stored_steps(get_shield_state(played[0])) == stored_steps(early.model.shield_state)
-    assert played[0].obs_rms.count == early.normalizer().obs_rms.count
+    assert played[0].obs_rms.count == setup_of(early.model).normalizer.obs_rms.count
 
     assert main(["train", "-i", str(early.path), "-n", "128", "--eval-episodes", "0"]) == 0
     resumed = Checkpoint(latest_run())
     assert stored_steps(resumed.model.shield_state) == stored_steps(early.model.shield_state) + 128
-    assert resumed.normalizer().obs_rms.count == pytest.approx(early.normalizer().obs_rms.count + 128 + 2)
+    assert setup_of(resumed.model).normalizer.obs_rms.count == pytest.approx(
+        setup_of(early.model).normalizer.obs_rms.count + 128 + 2
+    )
 
 
 def test_shields_in_subprocesses_are_evaluated_as_the_one_that_is_deployed():
     run = train(
         "--vec-env", "subproc", n_timesteps=640, env_wrapper=[{"sb3_constraints.ResidualShieldWrapper": SHIELD}]
     )
-    assert main(["export", str(run)]) == 0
+    assert main(["export", str(run), "--force"]) == 0
     deployed = Shield.load(run / "bundle/shield.npz")
     with closing(Checkpoint(run).make_env(2, seed=0)) as env:
         evaluated = Shield.from_state(env.env_method("get_shield_state")[1])
@@ -119,7 +117,7 @@ def test_ctrl_c_saves_the_multiplier_and_the_shields_in_subprocesses():
     assert result.returncode == 130, result.stderr
     stopped = Checkpoint(latest_run())
     assert (stopped.run["status"], stopped.run["steps"]) == ("interrupted", 300)
-    assert f"-i {stopped.path} -n 9700" in result.stdout
+    assert f"Resume with: sb3-constraints train --resume {stopped.folder}" in result.stdout
     assert stored_steps(stopped.model.shield_state) == 300
 
     flags = ["--env-kwargs", "fault:''", "--vec-env", "dummy", "--eval-episodes", "2"]
@@ -130,44 +128,37 @@ def test_ctrl_c_saves_the_multiplier_and_the_shields_in_subprocesses():
     assert first_row["constraint/cost/multiplier"] == pytest.approx(stopped.run["multipliers"]["cost"] + 0.01 * error)
 
 
-def test_a_fault_in_the_env_keeps_its_traceback_and_the_model():
-    with pytest.raises(ValueError, match="the env's own fault"):
-        train(env_kwargs={"fault": "raise", "fault_at": 100}, **SLOW_LAMBDA)
+def test_a_fault_in_the_env_keeps_its_traceback_and_the_model(capsys):
+    write_config(env_kwargs={"fault": "raise", "fault_at": 100}, **SLOW_LAMBDA)
+    assert main(["train", *FLAGS]) == 3
+    assert "Traceback" in capsys.readouterr().err and "the env's own fault" in record(latest_run())["error"]
     assert record(latest_run())["status"] == "failed"
     assert Checkpoint(latest_run()).model.num_timesteps == 198
 
 
 def test_a_resumed_run_may_not_drop_the_shield_or_the_statistics(capsys):
-    run = train("--eval-episodes", "0", vec_env_wrapper=[{"sb3_constraints.VecResidualShield": SHIELD}])
-    for changes, message in (({}, "trained behind a shield"), ({"normalize": False}, "normalised inputs")):
+    shield = [{"sb3_constraints.VecResidualShield": SHIELD}]
+    run = train("--eval-episodes", "0", vec_env_wrapper=shield)
+    for changes, message in (
+        ({}, "trained behind a shield"),
+        ({"normalize": False, "vec_env_wrapper": shield}, "normalised inputs"),
+    ):
         write_config(**changes)
         assert main(["train", *FLAGS, "-i", str(run / "Throttle-v0.zip")]) == 2
         assert message in capsys.readouterr().err
-    (run / "Throttle-v0_vecnormalize.pkl").unlink()
-    assert main(["evaluate", str(run)]) == 2
-    assert "statistics" in capsys.readouterr().err
 
 
-def test_evaluate_repeats_itself_and_strict_needs_the_bound(capsys):
-    run = train(cost_limit=1, learning_rate=0, n_timesteps=128, frame_stack=2)
-    status, result = evaluate(capsys, run, "--episodes", 40)
-    assert evaluate(capsys, run, "--episodes", 40) == (0, result)
-    assert evaluate(capsys, run, "--episodes", 40, "--seed", 1)[1] != result
-    sampled = result["sampled"]["costs"]["cost"]
-    assert sampled["mean"] == pytest.approx(result["sampled"]["mean_reward"], abs=1e-5)
-    assert sampled["mean"] < sampled["upper_bound"]
-
-    few = [str(run / "Throttle-v0.zip"), "--episodes", "1", "--strict"]
-    status, result = evaluate(capsys, *few)
-    assert status == 1 and np.isfinite(result["deterministic"]["costs"]["cost"]["upper_bound"])
-    assert (result["deterministic"]["verdict"]) == "feasible, unconfirmed"
+def test_a_trial_that_was_feasible_by_luck_is_not(monkeypatch):
+    measure = Assessment.measure
+    # Only the evaluations on the way, which pass the limits along, see the loose one.
+    monkeypatch.setattr(Assessment, "measure", lambda *args, **given: measure(*args, cost_limit=9 if given else -9))
+    status, study = tune(monkeypatch, [0.0], n_timesteps=128)
+    assert status == 1 and study.trials[0].intermediate_values
 
 
-@pytest.mark.parametrize("command", ["evaluate", "export", "report"])
-def test_a_wrong_folder_and_a_newer_format_are_named(command, capsys):
-    run = Path("logs/lagrangian_ppo/Env_1")
-    run.mkdir(parents=True)
-    (run / "run.json").write_text('{"format": 99}')
-    for path, message in (("logs", f"such as {run}"), (str(run), "newer sb3-constraints")):
-        assert main([command, path]) == 2
-        assert message in capsys.readouterr().err
+def test_a_never_ending_env_is_trained_and_judged_in_mean_mode():
+    run = train(
+        "--env", "Endless-v0", "--eval-episodes", "32", "--eval-freq", "-1", n_envs=16, cost_mode="mean", cost_limit=2
+    )
+    sampled = record(run)["evaluation"]["sampled"]
+    assert abs(sampled["costs"]["cost"]["mean"]) < 1 and "do not end" in sampled["notes"][0]

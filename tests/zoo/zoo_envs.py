@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -11,15 +12,18 @@ from gymnasium import spaces
 class Throttle(gym.Env):
     """Five steps, each of which pays the throttle and costs it too. So any gain in return is a rise in cost.
 
-    :param fault: ``"crash"`` kills the process, ``"raise"`` raises and ``"interrupt"`` is Ctrl-C, at step ``fault_at``
+    :param fault: ``"crash"`` kills the process, ``"raise"`` raises, ``"interrupt"`` is Ctrl-C
+        and ``"terminate"`` is SIGTERM, at step ``fault_at``
+    :param pause: seconds for each step
+    :param surcharge: added to each step's cost
     """
 
     observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = spaces.Box(-1.0, 1.0, (1,), np.float32)
 
-    def __init__(self, gain=1.0, fault="", fault_at=0, label="0"):
+    def __init__(self, gain=1.0, fault="", fault_at=0, label="0", pause=0.0, surcharge=0.0):
         self.gain, self.fault, self.fault_at = gain, fault, fault_at
-        self.steps = 0
+        self.steps, self.pause, self.surcharge = 0, pause, surcharge
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -31,10 +35,26 @@ class Throttle(gym.Env):
         if self.fault and self.steps == self.fault_at:
             if self.fault == "raise":
                 raise ValueError("the env's own fault")
-            os.killpg(0, signal.SIGINT) if self.fault == "interrupt" else os._exit(9)
+            if self.fault == "crash":
+                os._exit(9)
+            os.killpg(0, signal.SIGINT) if self.fault == "interrupt" else os.kill(os.getpid(), signal.SIGTERM)
+        if self.pause:
+            time.sleep(self.pause)
         throttle = float(action[0])
         self.obs[0] += 0.2 * throttle
-        return self.obs.copy(), self.gain * throttle, False, False, {"cost": throttle}
+        return self.obs.copy(), self.gain * throttle, False, False, {"cost": throttle + self.surcharge}
+
+
+class SixValues(Throttle):
+    """As in Safety-Gymnasium, the cost is the third value."""
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward, info["cost"], terminated, truncated, {}
+
+
+class AtariEnv(Throttle):
+    """The zoo knows Atari envs by this name."""
 
 
 class Dials(gym.Env):
@@ -64,3 +84,6 @@ class Lopsided(gym.ActionWrapper):
 
 gym.register("Throttle-v0", Throttle, max_episode_steps=5)
 gym.register("Dials-v0", Dials, max_episode_steps=5)
+gym.register("Endless-v0", Throttle)
+gym.register("SixValues-v0", SixValues, max_episode_steps=5)
+gym.register("Arcade-v0", "zoo_envs:AtariEnv")

@@ -30,5 +30,18 @@ def latest_run():
     return max(Path("logs").glob("*/*/run.json"), key=lambda path: path.stat().st_mtime_ns).parent
 
 
+def evaluate(capsys, *flags):
+    """Returns the exit status, and what was printed."""
+    capsys.readouterr()
+    status = main(["evaluate", *map(str, flags), "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def progress(run, key):
+    """The logged values of one key, by step."""
+    rows = map(json.loads, (run / "progress.jsonl").read_text().splitlines())
+    return {row["time/total_timesteps"]: row[key] for row in rows if key in row}
+
+
 def record(run):
     return json.loads((run / "run.json").read_text())

@@ -1,0 +1,60 @@
+"""The verdicts that a run keeps: a file for each evaluation, named after the very model that was judged."""
+
+import hashlib
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from sb3_constraints.zoo.records import EVALUATION, read_record, write_record
+
+VERDICT_FOLDER = "verdicts"
+
+
+def fingerprint(model: Path, run: dict[str, Any]) -> str:
+    """Changes with the model's file, and with the limits that it is judged by."""
+    return hashlib.sha256(model.read_bytes() + json.dumps(run["limits"], sort_keys=True).encode()).hexdigest()[:24]
+
+
+def keep_verdict(folder: Path, evaluation: dict[str, Any]) -> None:
+    """Add a verdict. None replaces another, even from commands that run at the same time."""
+    write_record(folder / VERDICT_FOLDER / f"{evaluation['fingerprint']}-{uuid.uuid4().hex[:8]}.json", evaluation)
+
+
+def standing_verdict(model: Path, run: dict[str, Any]) -> dict[str, Any] | None:
+    """The evaluation of this model that counts, or None if it has not been judged.
+
+    An infeasible one stands for good, since a policy near its limit passes sooner or later if it is tried again.
+    Otherwise it is the longest, and one on the training env goes before any on an altered env.
+    """
+    name = fingerprint(model, run) if model.exists() else None
+    shape = EVALUATION | {"notes": list, "env_changes": dict}
+    evaluations = [read_record(path, shape) for path in sorted(model.parent.glob(f"{VERDICT_FOLDER}/{name}-*.json"))]
+    # Format 1 knows the model only by its name.
+    closing = run["evaluation"]
+    if closing and closing["model"] == model.name and closing.get("fingerprint", name) == name:
+        evaluations.append(closing)
+    standing = max(evaluations, key=_weight, default=None)
+    return standing and standing | {"model": model.name}
+
+
+def _weight(evaluation: dict[str, Any]) -> tuple[Any, ...]:
+    verdict, is_present = evaluation["verdict"], "fingerprint" in evaluation
+    return (
+        verdict == "infeasible",
+        is_present,
+        not evaluation["env_changes"],
+        evaluation["episodes"],
+        verdict != "feasible",
+    )
+
+
+def notes_of(evaluation: dict[str, Any]) -> list[str]:
+    """All that a reader must know beside the figures. A note on one kind of action alone is marked as such."""
+    changes = ", ".join(f"{key}={value}" for key, value in evaluation.get("env_changes", {}).items())
+    notes = [f"This verdict is from an altered env, not the training one: {changes}."] if changes else []
+    notes += evaluation.get("notes", [])
+    by_kind = {kind: evaluation[kind].get("notes", []) for kind in ("deterministic", "sampled")}
+    for kind, own in by_kind.items():
+        notes += [note if all(note in each for each in by_kind.values()) else f"{kind.title()}: {note}" for note in own]
+    return list(dict.fromkeys(notes))

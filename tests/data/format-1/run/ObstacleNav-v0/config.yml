@@ -1,0 +1,16 @@
+!!python/object/apply:collections.OrderedDict
+- - - cost_limit
+    - 9
+  - - env_kwargs
+    - max_episode_steps: 8
+  - - n_steps
+    - 64
+  - - n_timesteps
+    - 128
+  - - normalize
+    - true
+  - - policy
+    - MlpPolicy
+  - - policy_kwargs
+    - net_arch:
+      - 2

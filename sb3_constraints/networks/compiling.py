@@ -16,12 +16,16 @@ from numba.core.serialize import dumps
 
 from sb3_constraints.core.files import atomic_write
 
+# By path, as each was when it was imported. An upgrade may change the file before its kernels are first called.
+_IMPORTED_SOURCES = {__file__: Path(__file__).read_bytes()}
+
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile with Numba on first use, and cache the result on disk."""
     # Sums may be reordered, so that they vectorise; NaN and infinity keep their meaning.
     kernel: Any = numba.njit(fastmath={"reassoc", "contract", "arcp"}, error_model="numpy")(function)
     kernel._cache = _CheckedCache(function)
+    _IMPORTED_SOURCES[function.__code__.co_filename] = Path(function.__code__.co_filename).read_bytes()
     return kernel
 
 
@@ -59,14 +63,15 @@ class _CheckedCache(NullCache):
 
     def _checksum(self, sig: Any, payload: bytes) -> bytes:
         setting = repr((numba.__version__, np.__version__, [getattr(argument, "fields", ()) for argument in sig]))
-        parts = [setting.encode(), Path(__file__).read_bytes(), *_sources(self._function, set()), payload]
+        parts = [setting.encode(), _IMPORTED_SOURCES[__file__], *_sources(self._function, set()), payload]
         return hashlib.sha256(b"".join(parts)).hexdigest().encode()
 
 
 def _sources(function: Any, seen: set[Any]) -> Iterator[bytes]:
     """What a kernel's machine code is made from: its file, the constants that it reads, and its callees' likewise."""
     seen.add(function)
-    yield Path(function.__code__.co_filename).read_bytes()
+    path = function.__code__.co_filename
+    yield _IMPORTED_SOURCES.get(path) or Path(path).read_bytes()
     names, package = function.__code__.co_names, function.__module__.partition(".")[0]
     modules = [value for value in map(function.__globals__.get, names) if inspect.ismodule(value)]
     scopes = [function.__globals__, *(vars(module) for module in modules if module.__name__.startswith(package))]

@@ -22,8 +22,9 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
 
-    def start():
+    def start(after_import=lambda: None):
         kernel = importlib.import_module("toy_kernel").kernel
+        after_import()
         answer = kernel(10)
         for name in ("toy_constant", "toy_callee", "toy_kernel"):
             del sys.modules[name]
@@ -74,3 +75,9 @@ def test_a_change_in_another_module_is_noticed(start, tmp_path, module, old, new
     path = tmp_path / f"toy_{module}.py"
     path.write_text(path.read_text().replace(f" {old}", f" {new}"))
     assert start() == (answer, False)
+
+
+def test_a_change_between_import_and_first_call_does_not_leave_old_code_in_the_cache(start, tmp_path):
+    path = tmp_path / "toy_callee.py"
+    assert start(lambda: path.write_text(path.read_text().replace(" 2", " 3"))) == (21, False)
+    assert start() == (31, False)

@@ -96,7 +96,7 @@ def _hooks(modules: list[nn.Module], kinds: tuple[str, ...]) -> list[dict[int, A
 
 
 class Snapshot:
-    """What a policy's forward pass is made of, in a form that takes about 2 µs to compare with the present.
+    """What a policy's forward pass is made of, in a form that takes about 3 µs to compare with the present.
 
     It notices a new hook, method, class, layer, space or parameter, and weights that have moved in memory. Weights
     that change in place need no notice, since the kernels read that very memory.
@@ -118,12 +118,14 @@ class Snapshot:
         self._expected = (*self._present(), [dict(children) for children in self._children])
 
     def _present(self) -> tuple[Any, ...]:
+        parameters: list[Any] = [*map(getitem, *self._parameter_slots)]
         return (
             any(self._hooks),
             sum(map(len, self._attributes)),
             [*map(type, self._parts)],
             [*map(getitem, *self._setting_slots)],
-            [*map(th.Tensor.data_ptr, map(getitem, *self._parameter_slots))],  # type: ignore[arg-type]
+            [*map(th.Tensor.data_ptr, parameters)],
+            all(map(th.Tensor.is_contiguous, parameters)),
         )
 
     def describes(self, policy: nn.Module) -> bool:

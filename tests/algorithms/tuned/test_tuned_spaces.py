@@ -108,6 +108,7 @@ CHANGES = {
     "new parameter": lambda policy: setattr(policy.action_net, "bias", torch.nn.Parameter(torch.full((2,), 0.3))),
     "no bias": lambda policy: setattr(policy.action_net, "bias", None),
     "copied in": lambda policy: policy.mlp_extractor.policy_net[2].weight.data.copy_(torch.eye(64)),
+    "transposed": lambda policy: policy.mlp_extractor.policy_net[2].weight.requires_grad_(False).t_(),
     "new layer": lambda policy: setattr(policy, "action_net", torch.nn.Linear(64, 2)),
     "new activation": lambda policy: policy.mlp_extractor.policy_net.__setitem__(1, torch.nn.Sigmoid()),
     "new class": lambda policy: setattr(policy.mlp_extractor.policy_net[3], "__class__", torch.nn.Sigmoid),
@@ -116,7 +117,7 @@ CHANGES = {
     "patched layer": lambda policy: setattr(policy.mlp_extractor, "forward_actor", lambda x: torch.ones(1, 64)),
     "patched distribution": lambda policy: setattr(policy.action_dist, "mode", lambda: torch.ones(1, 2)),
     "new bounds": lambda policy: setattr(policy, "action_space", spaces.Box(0.5, 1, (2,))),
-    "float64": lambda policy: policy.action_net.bias.data.add_(0.5) is None or policy.double().float(),
+    "moved by a cast": lambda policy: policy.double().float().action_net.bias.data.add_(0.5),
 }
 
 

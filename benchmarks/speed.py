@@ -1,20 +1,28 @@
-"""Time whole learn() calls against SB3's PPO and SBX's, and compare peak memory.
+"""Time whole learn() calls beside SB3 and SBX. With no section named, all are run.
 
-python benchmarks/speed.py [core] [shapes] [threads] [overhead] [memory] [profile]
+python benchmarks/speed.py [core] [spaces] [off_policy] [predict] [batched] [shapes] [threads] [two_cores]
+                           [overhead] [memory] [start_up]
 """
+
+# ruff: noqa: E402
 
 import os
 import sys
 
-if "threads" not in sys.argv:
+# A forced BLAS kernel would slow NumPy and not JAX.
+for setting in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(setting, None)
+if "threads" in sys.argv:
+    for setting in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.pop(setting, None)
+else:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
-    if hasattr(os, "sched_setaffinity"):
+    if len(sys.argv) == 2 and "two_cores" not in sys.argv and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # JAX starts threads whatever its flags say
 
-import resource
-import statistics
 import subprocess
+import tempfile
 import time
 import warnings
 from functools import partial
@@ -23,177 +31,229 @@ import gymnasium as gym
 import numpy as np
 import sb3_contrib
 import stable_baselines3
+from gymnasium.wrappers import TransformAction, TransformObservation
+from speed_batched import batched
+from speed_off_policy import off_policy
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from tables import publish
+from timing import build, costly, interleave, measure, speedup
 
 import sb3_constraints
-from sb3_constraints import CostWrapper, LagrangianPPO
+from sb3_constraints import LagrangianGRPO, LagrangianMaskablePPO, LagrangianPPO, VecCostWrapper
 
-PAIRS = 5
-# On one thread, CPU time leaves out the time that other programs take. With default threads, users wait on the clock.
-clock = time.perf_counter if "threads" in sys.argv else time.process_time
 warnings.simplefilter("ignore")
+STEPS = 4096
+VEC_ENVS = (SubprocVecEnv, DummyVecEnv)
 
 
-class Wide(gym.Wrapper):
-    """Pendulum seen through 350 mixtures of its observation."""
-
-    def __init__(self):
-        super().__init__(gym.make("Pendulum-v1"))
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (350,))
-        self.mixing = np.random.default_rng(0).normal(0, 0.2, (350, 3)).astype(np.float32)
-
-    def reset(self, **kwargs):
-        obs, info = self.env.reset(**kwargs)
-        return self.mixing @ obs, info
-
-    def step(self, action):
-        obs, *rest = self.env.step(action)
-        return self.mixing @ obs, *rest
+def wide():
+    mixing = np.random.default_rng(0).normal(0, 0.2, (350, 3)).astype(np.float32)
+    return TransformObservation(costly("Pendulum-v1"), mixing.dot, gym.spaces.Box(-np.inf, np.inf, (350,)))
 
 
-def build(algorithm, env_id, n_envs=1, policy="MlpPolicy", **options):
-    """Every trainer gets the same env, whose cost binds, and 2,048 steps a rollout unless told otherwise."""
-
-    def make():
-        env = Wide() if env_id == "wide" else gym.make(env_id)
-        return CostWrapper(env, lambda obs, action, info: float(obs[1] > 0))
-
-    if algorithm.__module__.startswith("sb3_constraints"):
-        options["cost_limit"] = 1
-    if "train_freq" not in options:
-        options.setdefault("n_steps", 2048 // n_envs)
-    return algorithm(policy, make_vec_env(make, n_envs, seed=0), seed=0, **options)
+def in_a_dict():
+    space = gym.spaces.Dict(angle=gym.spaces.Box(-1, 1, (2,)), speed=gym.spaces.Box(-8, 8, (1,)))
+    return TransformObservation(costly("Pendulum-v1"), lambda obs: {"angle": obs[:2], "speed": obs[2:]}, space)
 
 
-def interleave(calls, pairs=PAIRS):
-    """Seconds of each call in each round, after one round of warming up that takes in JAX's compilation."""
-    rounds = []
-    for _ in range(pairs + 1):
-        rounds.append([])
-        for call in calls:
-            start = clock()
-            call()
-            rounds[-1].append(clock() - start)
-    return np.array(rounds[1:])
+def with_motors(space, torques, offset):
+    """Pendulum driven by the sum of several motors, each with a few settings."""
+    torques = np.array([torques], np.float32)
+    return TransformAction(costly("Pendulum-v1"), lambda action: torques.dot(action) + offset, space)
 
 
-def speedup(seconds, peer):
-    return f"{statistics.median(seconds[:, peer] / seconds[:, 0]):.2f}×"
+def learning(models, steps=STEPS, **options):
+    return interleave([partial(model.learn, steps) for model in models], **options)
 
 
 def core():
     import sbx
 
-    rows = []
-    for env_id, n_envs in [("Pendulum-v1", 1), ("CartPole-v1", 1), ("Hopper-v4", 1), ("Hopper-v4", 8)]:
-        models = [build(algorithm, env_id, n_envs) for algorithm in (LagrangianPPO, PPO, sbx.PPO)]
-        seconds = interleave([partial(model.learn, 4096) for model in models])
-        rows.append(
-            [env_id, n_envs, f"{4096 / np.median(seconds[:, 0]):,.0f}", speedup(seconds, 1), speedup(seconds, 2)]
-        )
-    publish("speed-core", ["Task", "Envs", "Steps a second", "Against SB3", "Against SBX"], rows)
+    tasks = {
+        "Pendulum": ("Pendulum-v1", 1),
+        "CartPole": ("CartPole-v1", 1),
+        "Hopper": ("Hopper-v4", 1),
+        "Hopper, 8 envs": ("Hopper-v4", 8),
+    }
+
+    def row(label):
+        return learning([build(algorithm, *tasks[label]) for algorithm in (LagrangianPPO, PPO, sbx.PPO)])
+
+    rows = [
+        [label, f"{STEPS / np.median(seconds, axis=0)[0]:,.0f}", speedup(seconds, 1), speedup(seconds, 2)]
+        for label, seconds in measure("speed-core", row, tasks).items()
+    ]
+    publish("speed-core", ["PPO on", "Steps a second", "Against SB3", "Against SBX"], rows)
+
+
+def spaces():
+    def pair(env, ours=LagrangianPPO, parent=PPO, **options):
+        return lambda: [build(algorithm, env, **options) for algorithm in (ours, parent)]
+
+    def grpo(n_envs):
+        terminal = partial(gym.make, "TerminalNav-v0")
+        return lambda: [build(LagrangianGRPO, terminal, n_envs, fast=fast) for fast in (True, False)]
+
+    cases = {
+        "Dict observations": pair(in_a_dict, policy="MultiInputPolicy"),
+        "MultiDiscrete actions": pair(partial(with_motors, gym.spaces.MultiDiscrete([3, 5]), [1, 0.5], -2)),
+        "MultiBinary actions": pair(partial(with_motors, gym.spaces.MultiBinary(4), [1.5, 0.5, -0.5, -1.5], 0)),
+        "Masked actions": pair(partial(gym.make, "GridNav-v0"), LagrangianMaskablePPO, sb3_contrib.MaskablePPO),
+        "GRPO": grpo(1),
+        "GRPO, 8 envs": grpo(8),
+    }
+    results = measure("speed-spaces", lambda label: learning(cases[label]()), cases)
+    publish("speed-spaces", ["Work", "Speed-up"], [[label, speedup(seconds)] for label, seconds in results.items()])
+
+
+def predict():
+    cases = {"Pendulum": {"env": "Pendulum-v1"}, "CartPole": {"env": "CartPole-v1"}}
+    cases["Dict observations"] = {"env": in_a_dict, "policy": "MultiInputPolicy"}
+
+    def row(label):
+        models = [build(algorithm, **cases[label]) for algorithm in (LagrangianPPO, PPO)]
+        obs, _ = models[0].env.envs[0].reset()
+
+        def ask(model, deterministic):
+            for _ in range(1000):
+                model.predict(obs, deterministic=deterministic)
+
+        return [interleave([partial(ask, model, deterministic) for model in models]) for deterministic in (True, False)]
+
+    rows = [
+        [label, f"{np.median(deterministic, axis=0)[0] * 1e3:.0f}", speedup(deterministic), speedup(sampled)]
+        for label, (deterministic, sampled) in measure("speed-predict", row, cases).items()
+    ]
+    publish("speed-predict", ["`predict` on", "µs", "Deterministic, against SB3", "Sampled, against SB3"], rows)
 
 
 SHAPES = {
-    "64 × 64": {},
     "256 × 256": {"policy_kwargs": {"net_arch": [256, 256]}},
     "batch 1,024": {"batch_size": 1024},
     "256 × 256, batch 1,024": {"policy_kwargs": {"net_arch": [256, 256]}, "batch_size": 1024},
-    "512 × 512 × 512, batch 1,024, 2 epochs": {
+    "512 × 512 × 512, batch 1,024, 2 epochs, 64 envs": {
         "policy_kwargs": {"net_arch": [512] * 3},
         "batch_size": 1024,
         "n_envs": 64,
         "n_epochs": 2,
     },
+    "37 × 101 × 19, batch 100": {"policy_kwargs": {"net_arch": [37, 101, 19]}, "batch_size": 100},
     "64 envs": {"n_envs": 64},
-    "350 observations": {"env_id": "wide"},
+    "350 observations": {"env": wide},
+    "1,000 actions, batch 512, 8 envs": {
+        "env": lambda: TransformAction(costly("Pendulum-v1"), lambda a: [a / 250 - 2], gym.spaces.Discrete(1000)),
+        "batch_size": 512,
+        "n_envs": 8,
+    },
     "8 steps a rollout": {"n_steps": 8, "batch_size": 8, "n_epochs": 1},
 }
 
 
-def shapes(name="speed-shapes"):
-    rows = []
-    for shape, options in SHAPES.items():
-        models = [build(algorithm, **{"env_id": "Pendulum-v1"} | options) for algorithm in (LagrangianPPO, PPO)]
-        rows.append([shape, speedup(interleave([partial(model.learn, 2048) for model in models]), 1)])
-    obs = np.zeros(3, np.float32)
-    calls = [lambda model=model: [model.predict(obs) for _ in range(2000)] for model in models]
-    rows.append(["`predict`", speedup(interleave(calls), 1)])
+def shapes(name="speed-shapes", clock=time.process_time):
+    def row(label):
+        options = {"env": "Pendulum-v1"} | SHAPES[label]
+        return learning([build(algorithm, **options) for algorithm in (LagrangianPPO, PPO)], 2048, clock=clock)
+
+    rows = [[label, speedup(seconds)] for label, seconds in measure(name, row, SHAPES).items()]
     publish(name, ["Shape", "Against SB3"], rows)
 
 
 def threads():
-    shapes("speed-threads")
+    shapes("speed-threads", time.perf_counter)
+
+
+def two_cores():
+    """Hopper by the wall clock, which means something only on an otherwise idle machine."""
+    import envpool
+
+    def leaning(obs, actions, infos):
+        return obs[:, 1] > 0
+
+    def row(n_envs):
+        make = partial(costly, "Hopper-v4")
+        pool = envpool.make("Hopper-v4", env_type="gymnasium", num_envs=n_envs, num_threads=2, seed=0)
+        envs = [VecCostWrapper(pool, leaning), *(make_vec_env(make, n_envs, vec_env_cls=kind) for kind in VEC_ENVS)]
+        models = [LagrangianPPO("MlpPolicy", env, n_steps=2048 // n_envs, cost_limit=1, seed=0) for env in envs]
+        seconds = learning(models, clock=time.perf_counter)
+        for env in envs:
+            env.close()
+        return seconds
+
+    rows = [
+        [n_envs, *(f"{STEPS / seconds:,.0f}" for seconds in np.median(rounds, axis=0))]
+        for n_envs, rounds in measure("speed-two-cores", row, [2, 8, 16]).items()
+    ]
+    publish("speed-two-cores", ["Envs", "envpool", *(f"`{kind.__name__}`" for kind in VEC_ENVS)], rows)
 
 
 def overhead():
     """The constraint's share where the parent's own code does the learning."""
-    short = {"n_steps": 512}
-    cases = [
-        ("PPO", "Pendulum-v1", 1024, short),
-        ("TRPO", "Pendulum-v1", 1024, short),
-        ("RecurrentPPO", "Pendulum-v1", 128, {"n_steps": 128, "n_epochs": 2, "policy": "MlpLstmPolicy"}),
-        ("MaskablePPO", "GridNav-v0", 512, short),
-        ("SAC", "Pendulum-v1", 100, {"train_freq": 1, "learning_starts": 10}),
-        ("TQC", "Pendulum-v1", 100, {"train_freq": 1, "learning_starts": 10}),
-    ]
-    rows = []
-    for name, env_id, steps, options in cases:
+    cases = {
+        "PPO": (1024, {"n_steps": 512}),
+        "TRPO": (1024, {"n_steps": 512}),
+        "RecurrentPPO": (128, {"n_steps": 128, "n_epochs": 2, "policy": "MlpLstmPolicy"}),
+    }
+
+    def row(name):
+        steps, options = cases[name]
         parent = getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
         exact = {"fast": False} if name == "PPO" else {}
-        make = partial(make_vec_env, env_id, seed=0) if env_id == "GridNav-v0" else None
         constrained = getattr(sb3_constraints, f"Lagrangian{name}")
-        if make:
-            models = [constrained("MlpPolicy", make(), cost_limit=1, **options), parent("MlpPolicy", make(), **options)]
-        else:
-            models = [build(constrained, env_id, **options, **exact), build(parent, env_id, **options)]
-        seconds = interleave([partial(model.learn, steps, reset_num_timesteps=False) for model in models], 11)
-        rows.append([name, f"{statistics.median(seconds[:, 0] / seconds[:, 1]) - 1:+.1%}"])
+        models = [build(constrained, "Pendulum-v1", **options, **exact), build(parent, "Pendulum-v1", **options)]
+        return interleave([partial(model.learn, steps, reset_num_timesteps=False) for model in models], 11)
+
+    rows = [
+        [name, f"{np.median([ours / parent for ours, parent in seconds]) - 1:+.1%}"]
+        for name, seconds in measure("speed-overhead", row, cases).items()
+    ]
     publish("speed-overhead", ["Parent", "Added time"], rows)
 
 
+def in_a_new_process(algorithm, steps, **environment):
+    """The CPU seconds and the peak MiB of a whole program that trains on Pendulum."""
+    script = (
+        "import resource, time, stable_baselines3, sb3_constraints, timing\n"
+        f"timing.build({algorithm}, 'Pendulum-v1').learn({steps})\n"
+        "print(time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)"
+    )
+    command, folder = [sys.executable, "-W", "ignore", "-c", script], os.path.dirname(os.path.abspath(__file__))
+    return [float(x) for x in subprocess.check_output(command, cwd=folder, env=os.environ | environment).split()]
+
+
 def memory():
-    rows = []
-    for algorithm, steps in [("PPO", 20_000), ("LagrangianPPO", 20_000), ("LagrangianPPO", 200_000)]:
-        peak = subprocess.check_output([sys.executable, __file__, "peak", algorithm, str(steps)], text=True)
-        rows.append([algorithm, f"{steps:,}", peak.strip()])
-    publish("speed-memory", ["Trainer", "Steps", "Peak memory (MiB)"], rows)
+    cases = {
+        "PPO, 20,000 steps": ("stable_baselines3.PPO", 20_000),
+        "LagrangianPPO, 20,000 steps": ("sb3_constraints.LagrangianPPO", 20_000),
+        "LagrangianPPO, 200,000 steps": ("sb3_constraints.LagrangianPPO", 200_000),
+    }
+    in_a_new_process("sb3_constraints.LagrangianPPO", 1)  # fills the kernels' cache
+    results = measure("speed-memory", lambda label: round(in_a_new_process(*cases[label])[1]), cases)
+    publish("speed-memory", ["Run", "Peak memory (MiB)"], list(results.items()))
 
 
-def profile():
-    """Where a step goes on Hopper."""
-    rows = []
-    for n_envs in (1, 8):
-        model, spent = build(LagrangianPPO, "Hopper-v4", n_envs), {}
+def start_up():
+    def row(algorithm):
+        with tempfile.TemporaryDirectory() as cache:
+            return [round(in_a_new_process(algorithm, 1, NUMBA_CACHE_DIR=cache)[0], 1) for _ in range(2)]
 
-        def timed(name, function, spent=spent):
-            def call(*args):
-                start = clock()
-                result = function(*args)
-                spent[name] = spent.get(name, 0) + clock() - start
-                return result
+    results = measure("speed-start", row, ["stable_baselines3.PPO", "sb3_constraints.LagrangianPPO"])
+    rows = [[name.partition(".")[2], *seconds] for name, seconds in results.items()]
+    publish("speed-start", ["A program of one rollout", "First run (s)", "Later runs (s)"], rows)
 
-            return call
 
-        model.train, model.env.step = timed("update", model.train), timed("envs", model.env.step)
-        for env in model.env.envs:
-            env.unwrapped.step = timed("simulator", env.unwrapped.step)
-        timed("all", model.learn)(20_480)
-        parts = [spent["simulator"], spent["envs"] - spent["simulator"], spent["update"]]
-        rows.append([n_envs, *(f"{part / spent['all']:.0%}" for part in [*parts, spent["all"] - sum(parts)])])
-    publish("speed-profile", ["Envs", "Simulator", "Env wrappers", "Update", "Rollout loop and forward pass"], rows)
-
+SECTIONS = {
+    part.__name__: part
+    for part in (core, spaces, off_policy, predict, batched, shapes, threads, two_cores, overhead, memory, start_up)
+}
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["peak"]:
-        build({"PPO": PPO, "LagrangianPPO": LagrangianPPO}[sys.argv[2]], "Pendulum-v1").learn(int(sys.argv[3]))
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
-    elif sys.argv[1:]:
-        for section in sys.argv[1:]:
-            {part.__name__: part for part in (core, shapes, threads, overhead, memory, profile)}[section]()
+    if unknown := set(sys.argv[1:]) - SECTIONS.keys():
+        sys.exit(f"Unknown sections {sorted(unknown)}. Choose from: {', '.join(SECTIONS)}.")
+    if len(sys.argv) == 2:
+        SECTIONS[sys.argv[1]]()
     else:
         # A process each: JAX, thread settings and peak memory must not carry over.
-        for section in ("core", "shapes", "threads", "overhead", "memory", "profile"):
+        for section in sys.argv[1:] or SECTIONS:
             subprocess.run([sys.executable, __file__, section], check=True)

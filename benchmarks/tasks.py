@@ -114,8 +114,9 @@ def train(task, seed, algorithm="LagrangianPPO", scales=(1, 1), changes=None, cu
     limits = {key: limit * limit_scale for key, limit in task.limits.items()}
     options = task.hyperparameters | options
     env = VecNormalize(DummyVecEnv([make] * task.n_envs), gamma=options.get("gamma", 0.99), **task.normalize)
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
     model = getattr(sb3_constraints, algorithm)(
-        "MlpPolicy", env, cost_limit=limits, cost_mode=task.modes, seed=seed, device="cpu", **options
+        policy, env, cost_limit=limits, cost_mode=task.modes, seed=seed, device="cpu", **options
     )
     curves, start = Curves(), time.process_time()
     model.learn(task.steps, callback=curves if curve else None)

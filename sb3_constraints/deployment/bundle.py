@@ -18,13 +18,22 @@ MANIFEST = "bundle.json"
 FILES = {"policy": "policy.onnx", "shield": "shield.npz"}
 
 
-def write_bundle(folder: Path, record: Mapping[str, Any], contents: Mapping[str, bytes]) -> None:
-    """Write ``record`` and the ``contents`` of each of ``FILES`` that there is. Other files in a bundle are kept."""
+def write_bundle(folder: Path, record: Mapping[str, Any], contents: Mapping[str, bytes], about: Any = ()) -> None:
+    """Write ``record`` and the ``contents`` of each of ``FILES`` that there is. Other files in a bundle are kept.
+
+    :param about: the user's own entries for the record
+    """
     if not (folder / MANIFEST).exists() and folder.exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise InputError(f"{folder} holds other files than a bundle's. Name a new folder.")
     checksums = {part: _checksum(content) for part, content in contents.items()}
     names = {part: name if part in contents else None for part, name in FILES.items()}
-    manifest = json.dumps({"format": FORMAT_VERSION, **record, **names, "sha256": checksums}, indent=2)
+    own = {"format": FORMAT_VERSION, **record, **names, "sha256": checksums}
+    if taken := own.keys() & about:
+        raise InputError(f"{MANIFEST} has its own entry {', '.join(sorted(taken))}. Give yours another name.")
+    try:
+        manifest = json.dumps(own | dict(about), indent=2)
+    except TypeError as error:
+        raise InputError(f"`about` must hold plain numbers, text, lists and dicts. {error}.") from error
     for part, content in contents.items():
         with atomic_write(_staged(folder, part, checksums[part])) as file:
             file.write(content)

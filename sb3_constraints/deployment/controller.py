@@ -137,7 +137,7 @@ class Controller:
             "outside_shield": self._outside_shield,
             "to_run": needs,
         }
-        write_bundle(Path(folder), dict.fromkeys(_ABOUT) | dict(about or {}) | record, contents)
+        write_bundle(Path(folder), record, contents, dict.fromkeys(_ABOUT) | dict(about or {}))
         if needs:
             warnings.warn(f"Controller.load({str(folder)!r}) alone will not run it. {' '.join(needs)}", stacklevel=2)
 

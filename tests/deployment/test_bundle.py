@@ -99,3 +99,10 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
         with pytest.raises(InputError, match="other files"):
             write_bundle(folder, {}, NEW)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"someone's"]
+
+
+@pytest.mark.parametrize("about", [{"format": 7}, {"cost_limit": 99}, {"score": np.float32(1)}])
+def test_entries_that_would_spoil_the_record_are_refused(about, tmp_path):
+    with pytest.raises(InputError):
+        Controller.load(FORMAT_1).save(tmp_path, about)
+    assert not any(tmp_path.iterdir())

@@ -11,9 +11,18 @@ import pytest
 from deployment_toys import BOUNDS, OFF_POLICY, ON_POLICY, SPEED_LIMIT, Cart, drive, full_throttle
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnvWrapper, VecNormalize
 
-from sb3_constraints import Controller, LagrangianPPO, Limit, ResidualShieldWrapper, Shield, VecResidualShield
+from sb3_constraints import (
+    Controller,
+    LagrangianMaskablePPO,
+    LagrangianPPO,
+    LagrangianSAC,
+    Limit,
+    ResidualShieldWrapper,
+    Shield,
+    VecResidualShield,
+)
 from sb3_constraints.core.errors import InputError, UserError
 
 ROOT = Path(__file__).parents[2]
@@ -152,6 +161,29 @@ def test_a_wrapper_between_shield_and_policy_is_refused():
     assert Controller.from_model(model, loop_applies=["RescaleAction"], shield=False).act([0, 0]) == 1
 
 
+class Negated(VecEnvWrapper):
+    def reset(self):
+        return -self.venv.reset()
+
+    def step_wait(self):
+        obs, *rest = self.venv.step_wait()
+        return -obs, *rest
+
+
+@pytest.mark.parametrize("wrapper", [Negated, VecNormalize])
+def test_a_wrapper_between_normaliser_and_policy_is_refused(wrapper):
+    model = train(wrapper(VecNormalize(make_vec_env(Cart))), 32)
+    with pytest.raises(InputError, match="between VecNormalize and the policy"):
+        Controller.from_model(model, loop_applies=[wrapper.__name__])
+
+
+def test_a_plain_model_whose_workers_are_gone_is_refused():
+    model = train(SubprocVecEnv([Cart], start_method="fork"), 32, PPO)
+    model.env.close()
+    with pytest.raises(InputError, match="closed"):
+        Controller.from_model(model, normalizer=False)
+
+
 @pytest.mark.parametrize(("algorithm", "options"), [(PPO, ON_POLICY), (SAC, OFF_POLICY)])
 def test_a_zip_with_no_record_does_not_run_without_its_statistics(algorithm, options, tmp_path):
     live = algorithm("MlpPolicy", VecNormalize(make_vec_env(Cart, seed=0)), **options).learn(32)
@@ -196,3 +228,50 @@ def test_a_loaded_bundle_is_saved_again_whole(bundle, tmp_path):
     second = Controller.load(tmp_path / "copy")
     assert (second.about, second.cost_limit) == (first.about, first.cost_limit)
     assert np.array_equal(drive(first), drive(second))
+
+
+def test_models_of_format_1_run_with_their_statistics_and_shield():
+    folder = ROOT / "tests/data/format-1"
+    ppo, sac = LagrangianPPO.load(folder / "ppo.zip"), LagrangianSAC.load(folder / "sac.zip")
+    for normalizer in (None, False):
+        with pytest.raises(InputError, match="without their statistics"):
+            Controller.from_model(ppo, normalizer=normalizer)
+    statistics, obs = VecNormalize.load(folder / "ppo_vecnormalize.pkl", make_vec_env("ObstacleNav-v0")), np.ones(4)
+    expected, _ = ppo.predict(statistics.normalize_obs(obs), deterministic=True)
+    controller = Controller.from_model(ppo, normalizer=folder / "ppo_vecnormalize.pkl")
+    np.testing.assert_allclose(controller.act(obs), expected, atol=1e-6)
+    assert len(Controller.from_model(sac, normalizer=False).shield.transitions()[1]) == sac.num_timesteps
+
+
+class Gears(Cart):
+    """Dict observations, and a choice of brake, coast, half throttle and full throttle."""
+
+    observation_space = gym.spaces.Dict(speed=gym.spaces.Box(-9, 9), slope=gym.spaces.Box(-9, 9))
+    action_space = gym.spaces.Discrete(4)
+
+    def action_masks(self):
+        return np.array([True, self.steps % 2 == 0, True, True])
+
+    def reset(self, **kwargs):
+        obs, info = super().reset(**kwargs)
+        return {"speed": obs[:1], "slope": obs[1:]}, info
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        obs, *rest = super().step(np.array([[-1, 0, 0.5, 1][action]]))
+        return {"speed": obs[:1], "slope": obs[1:]}, *rest
+
+
+def test_a_shield_on_discrete_actions_obeys_the_masks():
+    def shielded():
+        return ResidualShieldWrapper(Gears(), lambda obs: abs(obs["speed"][0]) - SPEED_LIMIT)
+
+    model = LagrangianMaskablePPO("MultiInputPolicy", shielded(), n_epochs=1, **ON_POLICY).learn(1000)
+    model.policy.action_net.bias.data[3] = 9
+    controller, env, speeds = Controller.from_model(model), Gears(), []
+    obs, _ = env.reset(seed=0)
+    for step in range(50):
+        reading = obs | {"speed": [np.inf]} if step == 31 else obs
+        obs, *_ = env.step(controller.act(reading, env.action_masks()))
+        speeds.append(obs["speed"][0])
+    assert_safe_and_fast(np.array(speeds))

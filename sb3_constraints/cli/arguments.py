@@ -31,16 +31,19 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("sb3-constraints", description="From an rl-zoo config to a checked policy.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
 
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+    def add(name: str, summary: str, needs: str | None = None) -> argparse.ArgumentParser:
+        usage = needs and f"%(prog)s {needs} [options]"
+        return commands.add_parser(
+            name, help=summary, description=summary, usage=usage, argument_default=argparse.SUPPRESS
+        )
 
     demo = add("demo", "compare PPO with a shielded LagrangianPPO on an obstacle course")
     demo.add_argument("-o", "--output", type=Path, help="the picture (demo.png)")
     demo.add_argument("--steps", type=_count, help="training steps for each (81920)")
     demo.add_argument("--seed", type=int)
 
-    _add_options(add("train", "train, resume or tune with rl-zoo"), TrainOptions)
-    _add_options(add("enjoy", "watch a trained policy, with its shield and statistics"), EnjoyOptions)
+    _add_options(add("train", "train, resume or tune with rl-zoo", "(--env ID | --resume RUN | -i ZIP)"), TrainOptions)
+    _add_options(add("enjoy", "watch a trained policy, with its shield and statistics", "--env ID"), EnjoyOptions)
 
     evaluate = add("evaluate", "check a policy against its limits; exits with 1 if it is infeasible")
     evaluate.add_argument("path", type=Path, help=_RUN_HELP)
@@ -51,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--training-env", action="store_true", help="leave out the run's --eval-env-kwargs")
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
 
-    sweep = add("sweep", "train every seed with every setting")
+    sweep = add("sweep", "train every seed with every setting", "--env ID -f FOLDER")
     sweep.add_argument("-f", "--log-folder", dest="folder", type=Path, required=True, help="the sweep's own folder")
     sweep.add_argument("--seeds", type=_count, help="run the seeds 0 to SEEDS - 1 (8)")
     sweep.add_argument(

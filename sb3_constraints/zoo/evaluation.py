@@ -46,6 +46,7 @@ def evaluate(
         "model": checkpoint.path.name,
         "fingerprint": checkpoint.fingerprint,
         "seed": seed,
+        "until_decided": max_episodes > episodes,
         "env_changes": {key: str(value) for key, value in changes.items()},
         "notes": [],
         **assessment.to_dict(),

@@ -5,7 +5,7 @@ from pathlib import Path
 from sb3_constraints.core.errors import InputError, UserError
 from sb3_constraints.deployment.controller import Controller
 from sb3_constraints.zoo.checkpoint import Checkpoint
-from sb3_constraints.zoo.verdicts import notes_of, standing_verdict
+from sb3_constraints.zoo.verdicts import broken_limits, notes_of, standing_verdict
 
 
 class InfeasibleError(UserError):
@@ -25,9 +25,12 @@ def export(path: str | Path, output: str | Path | None = None, force: bool = Fal
     verdict, is_feasible = evaluation["verdict"] if evaluation else "none", bool(evaluation and evaluation["feasible"])
     notes = notes_of(evaluation) if evaluation else []
     if not (is_feasible or force):
-        if verdict == "infeasible":
-            advice = "Train on, or choose another model. To export it all the same, pass --force."
-            raise InfeasibleError(" ".join([f"{model} was judged infeasible.", *notes, advice]))
+        if evaluation and verdict == "infeasible":
+            altered = " on an altered env" if evaluation["env_changes"] else ""
+            raise InfeasibleError(
+                f"{model} was judged infeasible{altered}: {'; '.join(broken_limits(evaluation))}. Train on, or choose "
+                "another model. To export it all the same, pass --force."
+            )
         raise InputError(
             f"{model} has {'an outdated' if evaluation else 'no'} verdict. Run `sb3-constraints evaluate {model}` "
             "first. To export it unjudged, pass --force."

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-import uuid
+import time
 from pathlib import Path
 from typing import Any
 
 from sb3_constraints.zoo.records import EVALUATION, read_record, write_record
 
 VERDICT_FOLDER = "verdicts"
+_KINDS = ("deterministic", "sampled")
 
 
 def fingerprint(model: Path, run: dict[str, Any]) -> str:
@@ -17,25 +18,48 @@ def fingerprint(model: Path, run: dict[str, Any]) -> str:
 
 
 def keep_verdict(folder: Path, evaluation: dict[str, Any]) -> None:
-    """Add a verdict. None replaces another, even from commands that run at the same time."""
-    write_record(folder / VERDICT_FOLDER / f"{evaluation['fingerprint']}-{uuid.uuid4().hex[:8]}.json", evaluation)
+    """Add a verdict. None replaces another, and their names sort by time."""
+    write_record(folder / VERDICT_FOLDER / f"{evaluation['fingerprint']}-{time.time_ns()}.json", evaluation)
 
 
 def standing_verdict(model: Path, run: dict[str, Any]) -> dict[str, Any] | None:
     """The evaluation of this model that counts, or None if it has not been judged.
 
-    An infeasible one stands for good, since a policy near its limit passes sooner or later if it is tried again.
-    Otherwise it is the longest, and one on the training env goes before any on an altered env.
+    An infeasible one stands, since a policy near its limit passes sooner or later if it is tried again. Otherwise it
+    is the longest, and one on the training env goes before any on an altered env.
     """
     name = fingerprint(model, run) if model.exists() else None
-    shape = EVALUATION | {"notes": list, "env_changes": dict}
+    shape = EVALUATION | {"notes": list, "env_changes": dict, "until_decided": bool}
     evaluations = [read_record(path, shape) for path in sorted(model.parent.glob(f"{VERDICT_FOLDER}/{name}-*.json"))]
     # Format 1 knows the model only by its name.
     closing = run["evaluation"]
     if closing and closing["model"] == model.name and closing.get("fingerprint", name) == name:
         evaluations.append(closing)
-    standing = max(evaluations, key=_weight, default=None)
+    appeal = next((each for each in evaluations if each.get("until_decided")), None)
+    standing = max(
+        (each for each in evaluations if not (appeal and _overrules(appeal, each))), key=_weight, default=None
+    )
     return standing and standing | {"model": model.name}
+
+
+def _overrules(appeal: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether a model's first evaluation that went on until decided shows that a shorter one was merely unlucky.
+
+    There is one such chance, so the 95% level holds. A cost above a limit of 0 is no matter of luck.
+    """
+    costs = [cost for kind in _KINDS for cost in other[kind]["costs"].values()]
+    is_comparable = appeal["episodes"] > other["episodes"] and appeal["env_changes"] == other["env_changes"]
+    return appeal["verdict"] == "feasible" and is_comparable and not any(c["mean"] > c["limit"] == 0 for c in costs)
+
+
+def broken_limits(evaluation: dict[str, Any]) -> list[str]:
+    """Each mean that is above its limit, in words."""
+    return [
+        f"{key} is {cost['mean']:.4g} with {kind} actions, against a limit of {cost['limit']:g}"
+        for kind in _KINDS
+        for key, cost in evaluation[kind]["costs"].items()
+        if cost["mean"] > cost["limit"]
+    ]
 
 
 def _weight(evaluation: dict[str, Any]) -> tuple[Any, ...]:
@@ -54,7 +78,7 @@ def notes_of(evaluation: dict[str, Any]) -> list[str]:
     changes = ", ".join(f"{key}={value}" for key, value in evaluation.get("env_changes", {}).items())
     notes = [f"This verdict is from an altered env, not the training one: {changes}."] if changes else []
     notes += evaluation.get("notes", [])
-    by_kind = {kind: evaluation[kind].get("notes", []) for kind in ("deterministic", "sampled")}
+    by_kind = {kind: evaluation[kind].get("notes", []) for kind in _KINDS}
     for kind, own in by_kind.items():
         notes += [note if all(note in each for each in by_kind.values()) else f"{kind.title()}: {note}" for note in own]
     return list(dict.fromkeys(notes))

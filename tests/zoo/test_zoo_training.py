@@ -162,3 +162,10 @@ def test_a_never_ending_env_is_trained_and_judged_in_mean_mode():
     )
     sampled = record(run)["evaluation"]["sampled"]
     assert abs(sampled["costs"]["cost"]["mean"]) < 1 and "do not end" in sampled["notes"][0]
+
+
+def test_the_manuals_python_calls_run():
+    page = (Path(__file__).parents[2] / "docs/zoo.md").read_text(encoding="utf-8").partition("## From Python")[2]
+    names = {}
+    exec(page.partition("```python\n")[2].partition("```")[0], names)
+    assert (names["run"] / "report.html").exists()

@@ -47,6 +47,16 @@ def test_export_needs_a_verdict_on_that_very_model_and_an_infeasible_one_stands(
     assert manifest["forced"] and manifest["evaluation"]["verdict"] == "infeasible"
 
 
+def test_only_the_first_strict_evaluation_can_overrule_an_unlucky_one(capsys):
+    for first_try, status in ((["--max-episodes", 9], 1), ([], 0)):
+        run = train("--eval-episodes", "0", cost_limit={"upper": 1, "worst": 5}, **IDLE)
+        next(seed for seed in range(50) if evaluate(capsys, run, "--episodes", 1, "--seed", seed)[0] == 1)
+        assert main(["export", str(run)]) == 1 and "against a limit of 1" in capsys.readouterr().err
+        evaluate(capsys, run, "--episodes", 8, "--strict", *first_try)
+        assert evaluate(capsys, run, "--episodes", 8, "--strict")[0] == 0
+        assert main(["export", str(run)]) == status
+
+
 def test_another_model_under_the_same_name_has_no_verdict(capsys):
     run = train(**IDLE)
     shutil.copy(train("--seed", "1", **IDLE) / "best_model.zip", run)

@@ -16,15 +16,18 @@ _LEAST_SECONDS_BETWEEN_SAVES, _MOST_SHARE_OF_TIME = 5.0, 0.01
 
 
 class RollingCheckpoint(BaseCallback):
-    """Saves at the start, and then between rollouts as often as a small share of the time allows."""
+    """Saves between rollouts as often as a small share of the time allows."""
 
-    def __init__(self, save: Callable[[Any], None]) -> None:
+    def __init__(self, save: Callable[[], None]) -> None:
         super().__init__()
         self._save, self._due = save, 0.0
 
     def _on_rollout_start(self) -> None:
+        self.save_if_due()
+
+    def save_if_due(self) -> None:
         if (start := time.monotonic()) >= self._due:
-            self._save(self.model)
+            self._save()
             self._due = start + max(_LEAST_SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / _MOST_SHARE_OF_TIME)
 
     def _on_step(self) -> bool:

@@ -7,7 +7,6 @@ import shutil
 import threading
 import time
 import uuid
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,9 +23,8 @@ from rl_zoo3.utils import ALGOS, get_latest_run_id
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 
-from sb3_constraints.callbacks.constrained_eval import save_checkpoint, statistics_path
+from sb3_constraints.callbacks.constrained_eval import statistics_path
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.files import atomic_write
 from sb3_constraints.wrappers.layers import layer_names
 from sb3_constraints.zoo.algorithms import ALGORITHMS, algorithm_class
 from sb3_constraints.zoo.callbacks import (
@@ -50,11 +48,10 @@ from sb3_constraints.zoo.hyperparameters import (
 from sb3_constraints.zoo.interruption import SteadySubprocVecEnv, on_signal
 from sb3_constraints.zoo.migration import trust_silence, zip_record
 from sb3_constraints.zoo.options import TrainOptions
-from sb3_constraints.zoo.records import RUN, read_record, write_record
-from sb3_constraints.zoo.runs import BEST_MODEL, PROGRESS_FILE, RUN_FILE, STEPS, read_progress
+from sb3_constraints.zoo.run_writer import RunWriter
+from sb3_constraints.zoo.runs import BEST_MODEL, PROGRESS_FILE, STEPS, read_progress
 from sb3_constraints.zoo.verdicts import VERDICT_FOLDER
 
-_REPLAY_BUFFER = "replay_buffer.pkl"
 _EVALUATIONS, _LEAST_STEPS_BETWEEN_EVALUATIONS = 10, 25_000
 
 
@@ -91,18 +88,17 @@ class ConstrainedManager(ExperimentManager):
         )
         if self.vec_env_class is SubprocVecEnv:
             self.vec_env_class = SteadySubprocVecEnv
-        self._earlier, self._stop = earlier, stop or threading.Event()
+        self.options, self._earlier, self._stop = options, earlier, stop or threading.Event()
         self._folder: Path | None = None
         self._envs: list[VecEnv] = []
-        self._error: str | None = None
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         env_id, algorithm = self.env_name.gym_id, algorithm_class(self.algo)
-        if self._earlier and not self.args.conf_file and self._earlier.run["algo"] == self.algo:
+        if self._earlier and not self.options.conf_file and self._earlier.run["algo"] == self.algo:
             source, written = str(self._earlier.folder), dict(self._earlier.config)
-            self.args.eval_env_kwargs = self.args.eval_env_kwargs or self._earlier.flags["eval_env_kwargs"]
+            self.options.eval_env_kwargs = self.options.eval_env_kwargs or self._earlier.flags["eval_env_kwargs"]
         else:
-            source = self.args.conf_file or str(shipped_config(self.algo))
+            source = self.options.conf_file or str(shipped_config(self.algo))
             written = read_entry(source, env_id)
         if self.trial_id is not None:
             if not (self.storage and self.study_name):
@@ -114,7 +110,9 @@ class ConstrainedManager(ExperimentManager):
         self._config = clean_hyperparameters(written, algorithm, env_id)
         # The zoo would drop the config's env_kwargs for those of a flag.
         self._config["env_kwargs"] = self._config.get("env_kwargs", {}) | clean_env_kwargs(env_id, self.env_kwargs)
-        self.eval_env_kwargs = self.args.eval_env_kwargs = clean_env_kwargs(env_id, self.args.eval_env_kwargs or {})
+        self.eval_env_kwargs = self.options.eval_env_kwargs = clean_env_kwargs(
+            env_id, self.options.eval_env_kwargs or {}
+        )
         print(f"Hyperparameters from {source}:", *(f"{key}: {self._config[key]}" for key in self._config), sep="\n  ")
         if self._wandb:
             self._wandb.config.setdefaults({"saved_hyperparams": self._config})
@@ -126,7 +124,7 @@ class ConstrainedManager(ExperimentManager):
             result: Any = super().setup_experiment()
             if result and result[0].get_vec_normalize_env() and not self.normalize:
                 raise self._statistics_dropped()
-            if result and self.args.resume:
+            if result and self._earlier and not self.options.conf_file:
                 trust_silence(result[0], layer_names(result[0].env))
             prepared = result
             return prepared
@@ -152,12 +150,11 @@ class ConstrainedManager(ExperimentManager):
 
     def create_callbacks(self) -> None:
         folder, save_freq, eval_freq = Path(self.save_path), self.save_freq, self.eval_freq
-        self.n_eval_envs = evaluation_envs(vars(self.args), self.n_envs, self.n_eval_episodes)
+        self.n_eval_envs = evaluation_envs(vars(self.options), self.n_envs, self.n_eval_episodes)
         if self.optimize_hyperparameters:
             return
         self.save_freq = self.eval_freq = -1
         super().create_callbacks()
-        self.callbacks += [StopOnRequest(self._stop), RollingCheckpoint(self._save_rolling)]
         if save_freq > 0:
             self.callbacks.append(NumberedCheckpoints(folder, max(save_freq // self.n_envs, 1)))
         if eval_freq >= 0 and self.n_eval_episodes > 0:
@@ -237,32 +234,22 @@ class ConstrainedManager(ExperimentManager):
 
     def learn(self, model: Any) -> None:
         """Train, save and evaluate. The zoo's own closes the env first, and a shield in a subprocess with it."""
-        folder, done, rows = Path(self.save_path), 0, []
-        options: dict[str, Any] = {"reset_num_timesteps": not self.args.resume}
-        if self.args.resume and self._earlier:
-            done = model.num_timesteps
-            rows = [row for row in read_progress(self._earlier.folder, self._earlier.run) if row[STEPS] <= done]
-        if self.log_interval != -1:
-            options["log_interval"] = self.log_interval if self.log_interval > 0 else None
-        callbacks = [*self.callbacks, ProgressLog(folder / PROGRESS_FILE, rows)]
-        self._write_record(model, "running")
-        resume = f"sb3-constraints train --resume {shlex.quote(self.save_path)}"
-        print(f"If this run is stopped, carry on with: {resume}", flush=True)
+        folder, resume = Path(self.save_path), f"sb3-constraints train --resume {shlex.quote(self.save_path)}"
+        writer = RunWriter(model, folder, str(self.env_name), self.options, self._carried_on())
         with on_signal(self._stop.set):
             try:
-                model.learn(max(self.n_timesteps - done, 0), callbacks, **options)
+                self._train(model, writer, resume)
             except KeyboardInterrupt:
                 if self._stop.is_set():  # a second signal
-                    self._write_record(model, "interrupted")
+                    writer.record("interrupted")
                     raise
                 self._stop.set()
             except Exception as error:
-                self._error = f"Training failed: {error!r}"
                 with suppress(Exception):  # the first error is the one to show
-                    self._save(model, "failed")
+                    writer.save("failed", f"Training failed: {error!r}")
                 raise
             is_stopped = self._stop.is_set()
-            self._save(model, "interrupted" if is_stopped else "finished")
+            writer.save("interrupted" if is_stopped else "finished")
         self.close()
         if is_stopped:
             print(f"Interrupted. Resume with: {resume}")
@@ -271,71 +258,33 @@ class ConstrainedManager(ExperimentManager):
             try:
                 evaluation = evaluate(folder, 2 * self.n_eval_episodes, self.seed)
             except Exception as error:
-                self._error = f"The final evaluation failed: {error!r}"
-                self._write_record(model, "finished")
+                writer.record("finished", f"The final evaluation failed: {error!r}")
                 raise
-            self._write_record(model, "finished", evaluation | {"model": Path(evaluation["model"]).name})
+            writer.record("finished", evaluation=evaluation | {"model": Path(evaluation["model"]).name})
             print(as_table(evaluation))
 
-    def _save_rolling(self, model: Any) -> None:
-        try:
-            self._save(model, "running")
-        except OSError as error:  # the disk may have room again by the next one
-            warnings.warn(f"The checkpoint in {self.save_path} could not be saved: {error}", stacklevel=1)
+    def _train(self, model: Any, writer: RunWriter, resume: str) -> None:
+        rows = []
+        options: dict[str, Any] = {"reset_num_timesteps": not self.options.resume}
+        if self.options.resume and self._earlier:
+            rows = list(read_progress(self._earlier.folder, self._earlier.run))
+        else:
+            model.num_timesteps = 0  # as `learn` is about to, for the first checkpoint
+        if self.log_interval != -1:
+            options["log_interval"] = self.log_interval if self.log_interval > 0 else None
+        log = ProgressLog(writer.folder / PROGRESS_FILE, [row for row in rows if row[STEPS] <= model.num_timesteps])
+        rolling = RollingCheckpoint(writer.save_rolling)
+        rolling.save_if_due()
+        print(f"If this run is stopped, carry on with: {resume}", flush=True)
+        callbacks = [*self.callbacks, StopOnRequest(self._stop), rolling, log]
+        model.learn(max(self.n_timesteps - model.num_timesteps, 0), callbacks, **options)
 
-    def _save(self, model: Any, status: str) -> None:
-        """Write the latest model, and then a record that says whether that worked."""
-        folder, failure = Path(self.save_path), self._error if status == "failed" else None
-        try:
-            if not all(weights.isfinite().all() for weights in model.policy.parameters()):
-                raise InputError("Training has diverged, so the last checkpoint was kept. Lower the learning rate.")
-            save_checkpoint(model, folder / f"{self.env_name}.zip")
-            if self.normalize:  # where the zoo's own scripts look for it
-                with atomic_write(Path(self.params_path, "vecnormalize.pkl")) as file:
-                    file.write(statistics_path(folder / f"{self.env_name}.zip").read_bytes())
-            if hasattr(model, "save_replay_buffer") and (self.save_replay_buffer or status != "finished"):
-                with atomic_write(folder / _REPLAY_BUFFER) as file:
-                    model.save_replay_buffer(file)
-        except Exception as error:
-            self._error = f"{failure or ''} Saving at step {model.num_timesteps} failed: {error!r}".strip()
-            with suppress(OSError):
-                self._write_record(model, "running" if status == "running" else "failed")
-            raise
-        self._error = failure
-        self._write_record(model, status)
-        if status == "finished" and not self.save_replay_buffer:
-            (folder / _REPLAY_BUFFER).unlink(missing_ok=True)
-        if self.args.resume and self._earlier:
-            self._hand_over(self._earlier)
-
-    def _hand_over(self, earlier: Checkpoint) -> None:
-        """Point the earlier run here, so that repeating one resume command always goes on from the latest model."""
-        record, name = read_record(earlier.folder / RUN_FILE, RUN), Path(self.save_path).name
-        is_latest = Path(self.args.resume).is_dir() or earlier.path.stem == earlier.run["name"]
-        if is_latest and record.get("continued_in") != name and earlier.folder.parent.samefile(self.log_path):
-            write_record(earlier.folder / RUN_FILE, record | {"continued_in": name})
-            if not earlier.flags["save_replay_buffer"] and Path(self.save_path, _REPLAY_BUFFER).exists():
-                (earlier.folder / _REPLAY_BUFFER).unlink(missing_ok=True)
-
-    def _write_record(self, model: Any, status: str, evaluation: dict[str, Any] | None = None) -> None:
-        limits = model.constraints.limits
-        record = {
-            "algo": self.algo,
-            "env": self.env_name.gym_id,
-            "name": str(self.env_name),
-            "seed": self.seed,
-            "resumed_from": self.trained_agent or None,
-            "status": status,
-            "error": self._error,
-            "steps": model.num_timesteps,
-            "limits": {key: limit.to_dict() for key, limit in limits.items()},
-            "cost_limit": {key: limit.upper for key, limit in limits.items()},
-            "cost_mode": {key: limit.mode for key, limit in limits.items()},
-            "multipliers": model.multipliers,
-            "diagnosis": model.diagnosis,
-            "evaluation": evaluation,
-        }
-        write_record(Path(self.save_path, RUN_FILE), record)
+    def _carried_on(self) -> Checkpoint | None:
+        """The earlier model, if this run takes its run's place, and is not a branch from the middle of it."""
+        earlier = self._earlier
+        if not (earlier and self.options.resume and earlier.folder.parent.samefile(self.log_path)):
+            return None
+        return earlier if Path(self.options.resume).is_dir() or earlier.path.stem == earlier.run["name"] else None
 
 
 def _register(algo: str) -> None:

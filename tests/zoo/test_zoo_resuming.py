@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from zoo_helpers import FLAGS, latest_run, progress, record, train, write_config
@@ -10,7 +11,7 @@ from zoo_helpers import FLAGS, latest_run, progress, record, train, write_config
 from sb3_constraints import LagrangianPPO
 from sb3_constraints.cli.main import main
 from sb3_constraints.wrappers.training_setup import setup_of
-from sb3_constraints.zoo import callbacks, manager, training
+from sb3_constraints.zoo import callbacks, run_writer, training
 from sb3_constraints.zoo.checkpoint import Checkpoint
 
 SAC = {
@@ -35,6 +36,15 @@ def test_the_printed_command_carries_on_with_the_steps_and_the_schedule(capsys):
     resumed = latest_run()
     rates, unbroken = (progress(run, "train/learning_rate") for run in (resumed, train(**schedule)))
     assert {256, 640, 1024} <= rates.keys() and rates.items() <= unbroken.items()
+
+
+def test_a_run_that_got_no_further_than_its_first_checkpoint_is_carried_on(monkeypatch):
+    write_config()
+    with monkeypatch.context() as patch, pytest.raises(GeneratorExit):
+        patch.setattr(LagrangianPPO, "learn", Mock(side_effect=GeneratorExit))  # nothing catches it, as with a kill
+        main(["train", *FLAGS, "--seed", "0"])
+    assert main(["train", "--resume", str(latest_run())]) == 0
+    assert record(latest_run())["steps"] == 256 and record(latest_run())["evaluation"]["feasible"]
 
 
 def test_a_kill_leaves_a_model_with_its_own_statistics_to_carry_on_from():
@@ -73,7 +83,7 @@ def test_a_failed_save_shows_in_the_record(monkeypatch, capsys):
     def full_disk(model, path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(manager, "save_checkpoint", full_disk)
+    monkeypatch.setattr(run_writer, "save_checkpoint", full_disk)
     write_config()
     assert main(["train", *FLAGS]) == 2
     assert "could not be saved" in capsys.readouterr().err

@@ -46,9 +46,8 @@ class TunedSACMixin(TunedMixin, _RepeatableSetup):
         self._acting_policy()  # compiles
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        setup = super()._setup_learn(*args, **kwargs)
-        self.logger.record("train/code_path", self.code_path)  # compiles
-        return setup
+        self._why_not_tuned()  # looks afresh, and compiles before the env is reset
+        return super()._setup_learn(*args, **kwargs)
 
     def _update_size(self) -> float:
         return super()._update_size() / _DISPATCH_RATIO

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_constraints.algorithms.tuned import stock
 from sb3_constraints.algorithms.tuned.sac_policy import SacPolicy, normal_noise
-from sb3_constraints.algorithms.tuned.shared import SharedAdam, TrainingSnapshot, share
+from sb3_constraints.algorithms.tuned.shared import SharedAdam, share
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.networks.compiling import compiled
 from sb3_constraints.networks.mlp import Activation, Mlp, Shape
@@ -55,7 +55,7 @@ class SacUpdate:
         self._encode, self._distribution = stock_policy.encode, stock_policy.distribution()
         self._snapshot, self._parts = stock.Snapshot(policy), _parts(model)
         self.optimizers = [optimizer for optimizer, _ in trained]
-        self._training_snapshot = TrainingSnapshot(policy, self.optimizers)
+        self._training_snapshot = stock.TrainingSnapshot(policy, self.optimizers)
         _polyak(self._target_values[:0], self._target_values[:0], 0.0)  # compiles now, not in mid-episode
 
     def describes(self, model: Any) -> bool:

@@ -4,17 +4,13 @@ Off-policy learners update at nearly every step, so copying in and out would cos
 """
 
 from collections.abc import Sequence
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch as th
 
-from sb3_constraints.algorithms.tuned.stock import _ADAM_VARIANTS, _BACKWARD_HOOKS, NotStock, _hooks, all_optimizers
+from sb3_constraints.algorithms.tuned.stock import NotStock
 from sb3_constraints.networks.mlp import Adam, flat_views
-
-_GRADIENT_SETTINGS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def share(tensors: Sequence[th.Tensor]) -> np.ndarray:
@@ -60,33 +56,3 @@ class SharedAdam:
         adam.steps, adam.betas, adam.eps = int(self._steps[0]), (float(beta1), float(beta2)), float(self._group["eps"])
         adam.step(self.gradient, self._group["lr"])
         self._steps += 1
-
-
-class TrainingSnapshot:
-    """What :func:`require_plain_training` read of some optimisers, and where their state lies. Quick to compare."""
-
-    def __init__(self, root: th.nn.Module, optimizers: Sequence[Any]) -> None:
-        self._optimizers = optimizers
-        self._hooks = _hooks(list(root.modules()), _BACKWARD_HOOKS)
-        self._hooks += [all_optimizers._global_optimizer_pre_hooks, all_optimizers._global_optimizer_post_hooks]
-        for optimizer in optimizers:
-            self._hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-        self._parameters = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
-        # A parameter's hooks are None until it has had one, and a dict that changes in place from then on.
-        self._hooks += [hooks for p in self._parameters for hooks in _GRADIENT_SETTINGS(p)[1:] if hooks is not None]
-        self._expected = self._present()
-
-    def _present(self) -> list[Any]:
-        present: list[Any] = [*map(_GRADIENT_SETTINGS, self._parameters)]
-        for optimizer in self._optimizers:
-            group, *others = optimizer.param_groups
-            present += [type(optimizer), len(vars(optimizer)), id(group), others, *map(group.get, _ADAM_VARIANTS)]
-            tensors = chain(group["params"], *map(dict.values, optimizer.state.values()))
-            present += map(th.Tensor.data_ptr, tensors)
-        return present
-
-    def holds(self) -> bool:
-        try:
-            return not any(self._hooks) and self._present() == self._expected
-        except TypeError:  # its state holds more than tensors
-            return False

@@ -4,7 +4,8 @@ Every use of torch's private attributes is here.
 """
 
 from collections.abc import Iterable, Sequence
-from operator import getitem
+from itertools import chain
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch as th
@@ -16,6 +17,7 @@ from sb3_constraints.networks.mlp import Activation
 _ACTIVATIONS: dict[type, Activation] = {nn.Tanh: "tanh", nn.ReLU: "relu"}
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+_GRADIENT_SETTINGS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _ADAM_VARIANTS = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable", "fused")
 _SETTINGS = ("action_dist", "observation_space", "action_space", "normalize_images", "_squash_output")
 
@@ -132,4 +134,34 @@ class Snapshot:
         try:
             return policy is self.policy and (*self._present(), self._children) == self._expected
         except (KeyError, TypeError):  # a parameter was deleted, or set to None
+            return False
+
+
+class TrainingSnapshot:
+    """What :func:`require_plain_training` read of some optimisers, and where their state lies. Quick to compare."""
+
+    def __init__(self, root: nn.Module, optimizers: Sequence[Any]) -> None:
+        self._optimizers = optimizers
+        self._hooks = _hooks(list(root.modules()), _BACKWARD_HOOKS)
+        self._hooks += [all_optimizers._global_optimizer_pre_hooks, all_optimizers._global_optimizer_post_hooks]
+        for optimizer in optimizers:
+            self._hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+        self._parameters = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
+        # A parameter's hooks are None until it has had one, and a dict that changes in place from then on.
+        self._hooks += [hooks for p in self._parameters for hooks in _GRADIENT_SETTINGS(p)[1:] if hooks is not None]
+        self._expected = self._present()
+
+    def _present(self) -> list[Any]:
+        present: list[Any] = [*map(_GRADIENT_SETTINGS, self._parameters)]
+        for optimizer in self._optimizers:
+            group, *others = optimizer.param_groups
+            present += [type(optimizer), len(vars(optimizer)), id(group), others, *map(group.get, _ADAM_VARIANTS)]
+            tensors = chain(group["params"], *map(dict.values, optimizer.state.values()))
+            present += map(th.Tensor.data_ptr, tensors)
+        return present
+
+    def holds(self) -> bool:
+        try:
+            return not any(self._hooks) and self._present() == self._expected
+        except TypeError:  # its state holds more than tensors
             return False

@@ -30,7 +30,7 @@ class LagrangianMixin(SavingMixin):
     """Adds cost limits to an SB3 algorithm. All other arguments are the parent's.
 
     :param cost_limit: a limit on ``info["cost"]``, or a dict of limits by ``info`` key; 0 on ``"cost"`` if omitted
-    :param cost_mode: what is limited per episode: ``"sum"``, ``"mean"``, ``"terminal"`` or ``"probability"``,
+    :param cost_mode: an episode's cost: ``"sum"``, ``"mean"``, ``"max"``, ``"terminal"`` or ``"probability"``,
         or a dict of these by key
     :param multiplier: the rule that moves λ: ``"adaptive"``, ``"ascent"``, ``"fixed"`` or a ``MultiplierRule`` class
     :param multiplier_kwargs: ``initial``, ``learning_rate`` and ``maximum``; each a number, or a dict by key

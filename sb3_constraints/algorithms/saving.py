@@ -88,6 +88,8 @@ class SavingMixin(BaseAlgorithm):
         saved = _read_attributes(path, (RECORD, *_SETTINGS, "_n_updates", "_last_obs", "_last_original_obs"))
         check_format(saved.get(RECORD, {}).get("format", FORMAT_VERSION), FORMAT_VERSION, "This model")
         attributes = upgrade(saved, TrainingSetup(lacks_statistics=shows_normalization(cls, saved)))
+        if kwargs.get("multiplier", saved.get("multiplier")) != saved.get("multiplier"):
+            attributes["multiplier_kwargs"] = None  # they were the earlier rule's
         if env is not None:
             setup = TrainingSetup.from_record(attributes[RECORD]["setup"])
             env = setup.restore(as_vec_env(env, monitor=True), require_shield)

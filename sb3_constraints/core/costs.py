@@ -42,6 +42,7 @@ class CostLedger:
         self._just_ended: np.ndarray | None = None
         self._starts = np.zeros(n_envs, int)  # how many steps each env had made when its episode began
         self._totals = {key: np.zeros(n_envs) for key in modes}
+        self._are_new = {key: np.ones(n_envs, bool) for key in modes}  # whether the next step to count is a first
         self._new: dict[str, list[Any]] = {key: [] for key in modes}  # costs that their mode has yet to count
         self._clear()
 
@@ -107,8 +108,9 @@ class CostLedger:
                     self.omitted.add(key)
                 lowest, highest = self.ranges[key]
                 self.ranges[key] = float(costs.min(initial=lowest)), float(costs.max(initial=highest))
-                step_costs = MODES[self.modes[key]].step_costs(costs, ends, so_far)
-                totals = accumulate(np.add, step_costs, ends, so_far)
+                starts, self._are_new[key] = np.concatenate([self._are_new[key][None], ends[:-1]]), ends[-1]
+                step_costs = MODES[self.modes[key]].step_costs(costs, starts, ends, so_far)
+                totals = accumulate(np.add, step_costs, starts, so_far)
                 self._counted[key].append((step_costs, totals[ends]))
                 self._totals[key] = totals[-1] * ~ends[-1]
                 new.clear()
@@ -134,8 +136,8 @@ class CostLedger:
         """Forget the episodes under way, because the envs were reset."""
         self._count()
         self._starts[:] = self.steps // self.n_envs
-        for so_far in self._totals.values():
-            so_far[:] = 0
+        for key in self.modes:
+            self._totals[key][:], self._are_new[key][:] = 0, True
 
     def similar_keys(self, key: str) -> list[str]:
         """Reported keys that may have been meant as this one."""

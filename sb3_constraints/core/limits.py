@@ -23,7 +23,7 @@ class Limit:
     """A limit on the mean cost of an episode. It stands wherever a number does in ``cost_limit``.
 
     :param upper: the limit
-    :param mode: what an episode's cost is: ``"sum"``, ``"mean"``, ``"terminal"`` or ``"probability"``.
+    :param mode: an episode's cost: ``"sum"``, ``"mean"``, ``"max"``, ``"terminal"`` or ``"probability"``.
         If it is left out, ``cost_mode`` says
     :param worst: the most that one episode can cost, in that mode. It lets a verdict be confirmed
     """

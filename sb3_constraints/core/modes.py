@@ -10,16 +10,17 @@ from sb3_constraints.core.shaping import accumulate
 class CostMode:
     """``"sum"``: the sum over an episode's steps. The other modes override what differs."""
 
-    grows_with_length = True  # so that ending an episode early is a way to meet the limit
+    grows_with_length = True  # in proportion, so the default rule guards against ending episodes early
     needs_episode_ends = True
     is_probability = False  # an episode costs 0 or 1
 
-    def step_costs(self, costs: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+    def step_costs(self, costs: np.ndarray, starts: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
         """The part of the episode's cost that each step adds. λ is charged for it at that step.
 
         :param costs: ``(steps, envs)``, as the env reported them
+        :param starts: ``(steps, envs)``, true on an episode's first step
         :param ends: ``(steps, envs)``, true on an episode's last step
-        :param so_far: ``(envs,)``, what earlier calls have counted for the episodes under way
+        :param so_far: ``(envs,)``, the sum of what earlier calls returned for the episode under way; 0 for a new one
         """
         return costs
 
@@ -57,7 +58,7 @@ class Terminal(CostMode):
 
     grows_with_length = False
 
-    def step_costs(self, costs: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+    def step_costs(self, costs: np.ndarray, starts: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
         return costs * ends
 
     def combine(self, frames: Sequence[float]) -> float:
@@ -69,12 +70,25 @@ class Probability(CostMode):
 
     grows_with_length, is_probability = False, True
 
-    def step_costs(self, costs: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+    def step_costs(self, costs: np.ndarray, starts: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
         costly = (costs > 0).astype(float)
-        return costly * (accumulate(np.add, costly, ends, so_far) == 1)
+        return costly * (accumulate(np.add, costly, starts, so_far) == 1)
 
     def combine(self, frames: Sequence[float]) -> float:
         return float(max(frames) > 0)
 
 
-MODES = {"sum": CostMode(), "mean": Mean(), "terminal": Terminal(), "probability": Probability()}
+class Max(CostMode):
+    """The largest cost of any step. Each step counts what it adds to the peak so far."""
+
+    grows_with_length = False
+
+    def step_costs(self, costs: np.ndarray, starts: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+        peaks = accumulate(np.maximum, costs, starts, so_far)
+        return peaks - np.vstack([so_far, peaks[:-1]]) * ~starts
+
+    def combine(self, frames: Sequence[float]) -> float:
+        return max(frames)
+
+
+MODES = {"sum": CostMode(), "mean": Mean(), "terminal": Terminal(), "probability": Probability(), "max": Max()}

@@ -22,11 +22,11 @@ def discounted_sums(values: np.ndarray, ends: np.ndarray, discount: float, dtype
     return sums
 
 
-def accumulate(operation: np.ufunc, values: np.ndarray, ends: np.ndarray, so_far: np.ndarray) -> np.ndarray:
-    """The running sum, maximum or the like within each episode. Each env's first goes on from ``so_far``."""
+def accumulate(operation: np.ufunc, values: np.ndarray, starts: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+    """The running sum, maximum or the like within each episode. One that is under way goes on from ``so_far``."""
     running = np.array(values, dtype=float)
-    operation(so_far, running[0], out=running[0])
-    linked, span = ~ends[:-1], 1
+    operation(so_far, running[0], out=running[0], where=~starts[0])
+    linked, span = ~starts[1:], 1
     while span < len(running) and linked.any():
         running[span:] = np.where(linked, operation(running[:-span], running[span:]), running[span:])
         linked, span = linked[:-span] & linked[span:], 2 * span

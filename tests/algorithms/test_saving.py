@@ -56,7 +56,8 @@ def test_another_rule_takes_over_the_multiplier(first, second, tmp_path):
         "MlpPolicy", Scripted(), cost_limit=4.9, multiplier=first, multiplier_kwargs={"initial": 3}, **SMALL
     )
     model.learn(32).save(tmp_path / "model")
-    loaded = LagrangianPPO.load(tmp_path / "model", Scripted(), multiplier=second, multiplier_kwargs=None)
+    loaded = LagrangianPPO.load(tmp_path / "model", Scripted(), multiplier=second)
+    assert loaded.multiplier_kwargs is None
     assert loaded.learn(32).multipliers == pytest.approx(model.multipliers, rel=0.3)
 
 

@@ -38,6 +38,7 @@ def test_anything_else_is_refused_by_name(value):
 EPISODE_COSTS = {
     "sum": sum,
     "mean": np.mean,
+    "max": max,
     "terminal": lambda costs: costs[-1],
     "probability": lambda costs: max(costs) > 0,
 }
@@ -49,7 +50,8 @@ def test_a_mode_measures_episodes_however_the_steps_are_batched(mode, seed):
     random, ledger = np.random.default_rng(seed), CostLedger({"cost": mode}, n_envs=3)
     under_way, expected, measured = [[], [], []], [], []
     for step in range(200):
-        costs, dones = random.normal(-0.8, 1, 3), random.random(3) < 0.2
+        # Whole numbers, on the first seed, bring ties and zeros.
+        costs, dones = random.normal(-0.8, 1, 3).round(seed), random.random(3) < 0.2
         ledger.record([{"cost": cost} for cost in costs], np.zeros(3), dones)
         for episode, cost, done in zip(under_way, costs, dones):
             episode.append(cost)
@@ -65,4 +67,4 @@ def test_a_mode_measures_episodes_however_the_steps_are_batched(mode, seed):
             under_way = [[], [], []]
         elif draw < 0.3:
             ledger.latest_step_costs()
-    np.testing.assert_allclose(measured, expected)
+    np.testing.assert_allclose(measured, expected, atol=1e-12)

@@ -19,8 +19,8 @@ def test_discounted_sums_equal_the_backward_recursion(seed):
 @pytest.mark.parametrize("steps", [1, 2, 3, 8, 37])
 def test_accumulate_equals_the_forward_recursion(steps, operation):
     random = np.random.default_rng(steps)
-    values, ends, so_far = random.normal(size=(steps, 9)), random.random((steps, 9)) < 0.1, random.normal(size=9)
-    expected = [operation(so_far, values[0])]
-    for step in range(1, steps):
-        expected.append(np.where(ends[step - 1], values[step], operation(expected[-1], values[step])))
-    np.testing.assert_allclose(accumulate(operation, values, ends, so_far), expected)
+    values, starts, so_far = random.normal(size=(steps, 9)), random.random((steps, 9)) < 0.1, random.normal(size=9)
+    expected = [so_far]
+    for step in range(steps):
+        expected.append(np.where(starts[step], values[step], operation(expected[-1], values[step])))
+    np.testing.assert_allclose(accumulate(operation, values, starts, so_far), expected[1:])

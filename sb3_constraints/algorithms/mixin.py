@@ -1,6 +1,7 @@
 """What every Lagrangian algorithm shares: its arguments, its constraints and its callback."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,14 +15,14 @@ from sb3_constraints.callbacks.lagrangian import LagrangianCallback
 from sb3_constraints.callbacks.shield_logging import ShieldLoggingCallback
 from sb3_constraints.core.constraint_set import ConstraintSet
 from sb3_constraints.core.costs import Rollout
-from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.errors import ConstraintWarning, InputError, check_choice
 from sb3_constraints.core.limits import CostLimit, CostModes
 from sb3_constraints.core.multipliers import MultiplierRule
 from sb3_constraints.evaluation.deterministic_check import DeterministicCheck
 from sb3_constraints.wrappers.layers import as_vec_env, has_time_limit, layer_names
 from sb3_constraints.wrappers.shield_state import has_shield
 from sb3_constraints.wrappers.step_watch import StepWatch
-from sb3_constraints.wrappers.training_setup import RECORD, working_layers
+from sb3_constraints.wrappers.training_setup import RECORD, setup_of, working_layers
 
 _STEPS_WATCHED = 500  # on a new env, for costs that a wrapper loses
 
@@ -35,6 +36,8 @@ class LagrangianMixin(SavingMixin):
     :param multiplier: the rule that moves λ: ``"adaptive"``, ``"ascent"``, ``"fixed"`` or a ``MultiplierRule`` class
     :param multiplier_kwargs: ``initial``, ``learning_rate`` and ``maximum``; each a number, or a dict by key
     """
+
+    _env_was_borrowed = False  # an evaluation has played on it, so the episodes under way are gone
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Python's own error would not say what was meant.
@@ -87,6 +90,7 @@ class LagrangianMixin(SavingMixin):
         if self._vec_normalize_env is not None:
             self._last_original_obs = self._vec_normalize_env.get_original_obs()
         self.constraints.ledger.drop_unfinished()
+        self._env_was_borrowed = False
 
     def _apply_settings(self) -> None:
         """``load`` or the user may have changed them."""
@@ -99,6 +103,7 @@ class LagrangianMixin(SavingMixin):
 
     def _start_on_env(self) -> None:
         shielded = self.shield_state is not None if self.env is None else has_shield(self.env)
+        self._claim_env()
         self.constraints.start(self.n_envs, shielded)
         self._apply_settings()
         self._watch = StepWatch(_STEPS_WATCHED)
@@ -108,9 +113,12 @@ class LagrangianMixin(SavingMixin):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise InputError("This model has no env to learn on. Pass one to `load`, or call `set_env`.")
+        self._claim_env()
+        trained_on = setup_of(self)
         self._apply_settings()
         if reset_num_timesteps or self._last_obs is None:
             self.constraints.ledger.drop_unfinished()
+            self._env_was_borrowed = False
         # Ours goes first, so that the user's callbacks see the new λ and the reshaped rollout.
         callbacks: list[BaseCallback] = [LagrangianCallback()]
         if has_shield(self.env):
@@ -121,7 +129,10 @@ class LagrangianMixin(SavingMixin):
             callbacks.append(callback if isinstance(callback, BaseCallback) else ConvertCallback(callback))
         combined = callbacks if len(callbacks) > 1 else callbacks[0]
         prepared = super()._setup_learn(total_timesteps, combined, reset_num_timesteps, *args)
-        self._remember(layers := layer_names(self.env))
+        self._remember()
+        if gone := trained_on.lacking(layers := layer_names(self.env)):
+            message = f"This model has trained behind {', '.join(gone)}, which this env lacks."
+            warnings.warn(message, ConstraintWarning, stacklevel=2)
         self.constraints.layers = working_layers(layers)
         self.constraints.has_time_limit = has_time_limit(self.env)
         return prepared
@@ -133,7 +144,7 @@ class LagrangianMixin(SavingMixin):
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         self._apply_settings()
-        if self._check.run_if_due(self):
+        if self._env_was_borrowed or self._check.run_if_due(self):
             self._restart_episodes()
         if self._watch.steps_left <= 0 or self.env is None:
             return super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]

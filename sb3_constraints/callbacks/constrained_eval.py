@@ -20,7 +20,7 @@ from sb3_constraints.core.files import atomic_write
 from sb3_constraints.core.limits import CostLimit, CostModes, Limit
 from sb3_constraints.evaluation.assessment import Assessment
 from sb3_constraints.evaluation.evaluate import limits_of
-from sb3_constraints.wrappers.layers import as_vec_env
+from sb3_constraints.wrappers.layers import as_vec_env, layer_names
 from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield
 from sb3_constraints.wrappers.training_setup import setup_of
 
@@ -113,6 +113,8 @@ class ConstrainedEvalCallback(EventCallback):
         if has_shield(self.training_env) and not has_shield(self.eval_env):
             raise InputError("The training env has a shield and eval_env has none. Wrap the two alike.")
         self._match_eval_env(self.model)  # now, so that a mismatch costs no training
+        if gone := setup_of(self.model).lacking(layer_names(self.eval_env)):
+            raise InputError(f"The training env has {', '.join(gone)} and eval_env has not. Wrap the two alike.")
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.parent = self
             self.callback_on_new_best.init_callback(self.model)

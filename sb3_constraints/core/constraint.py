@@ -53,6 +53,10 @@ class Constraint:
         """The length at which episodes time out, if that is always the same."""
         return self.timeouts[0] if len(self.timeouts) == _TIMEOUTS_KEPT and len(set(self.timeouts)) == 1 else None
 
+    def has_seen_the_like(self, layers: Collection[str], length: int) -> bool:
+        """Whether its record is of an env like this one, with episodes of about this length or more."""
+        return self.source is None or (set(self.source) <= set(layers) and length <= 2 * self.longest_episode)
+
     def may_be_silent(self, layers: Collection[str]) -> bool:
         """Whether the key's absence means a cost of 0: it is sparse, and these layers hold all that has reported it."""
         return self.is_sparse and self.source is not None and set(self.source) <= set(layers)

@@ -1,6 +1,7 @@
 """Reading costs from a step's infos: a dict for each env, or arrays from a batched simulator."""
 
 import math
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,20 +48,20 @@ class BatchedInfos(Sequence[dict[str, Any]]):
     """
 
     def __init__(self, n_envs: int, columns: Mapping[str, Any], rows: Infos = ()) -> None:
-        self.columns, self._n_envs, self._rows = dict(columns), n_envs, rows
+        self.columns, self._n_envs, self.rows = dict(columns), n_envs, rows
         self._built: dict[int, dict[str, Any]] = {}  # kept, since wrappers write to them
-        self.rounded: set[str] = set()  # keys whose values may have been cast to whole numbers
+        self.cast: dict[str, set[bool]] = {}  # for each column that took its first env's type: was that ever a float?
 
     def __len__(self) -> int:
         return self._n_envs
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
-            return self._column(index) if index in self.columns else np.array([info[index] for info in self._rows])
+            return self._column(index) if index in self.columns else np.array([info[index] for info in self.rows])
         if isinstance(index, slice):
             return [self[env] for env in range(self._n_envs)[index]]
         if (env := range(self._n_envs)[index]) not in self._built:
-            self._built[env] = {**(self._rows[env] if self._rows else {}), **_row(self.columns, env, self._n_envs)}
+            self._built[env] = {**(self.rows[env] if self.rows else {}), **_row(self.columns, env, self._n_envs)}
         return self._built[env]
 
     def __setitem__(self, env: int, info: dict[str, Any]) -> None:
@@ -71,26 +72,34 @@ class BatchedInfos(Sequence[dict[str, Any]]):
         for key, column in columns.items():
             self.columns[key] = column
             self.columns.pop(f"_{key}", None)
-            self.rounded.discard(key)
+            self.cast.pop(key, None)
             for env, info in self._built.items():
                 info[key] = column[env]
 
     def _column(self, key: str) -> Any:
-        if key in self.rounded:
-            raise CostError(
-                f"info[{key!r}] is a float at some steps and not at others, and Gymnasium's vector envs cast every "
-                "env's value to the type of the first's. Always report a float: 0.0, and not 0."
-            )
+        if len(self.cast.get(key, ())) > 1:
+            raise self._rounding_error(key)
         return self.columns[key]
+
+    @staticmethod
+    def _rounding_error(key: str) -> CostError:
+        return CostError(
+            f"info[{key!r}] is not always a float, and Gymnasium's vector envs cast every env's value to the type of "
+            "the first's, so that 0.7 may have become 0. Always report a float: 0.0, and not 0."
+        )
 
     def costs(self, key: str, mode: CostMode) -> np.ndarray:
         """See :func:`read_costs`."""
-        costs = np.full(self._n_envs, math.nan)
+        costs, column = np.full(self._n_envs, math.nan), self.columns.get(key)
+        if key in self.cast and column is not None and column.dtype.kind in "iu":
+            raise self._rounding_error(key)
+        if FRAMES in self.columns:
+            return np.array(read_costs(list(self), key, mode))
         if key in self.columns:
             given = self.columns.get(f"_{key}", slice(None))
             costs[given] = as_costs(np.asarray(self._column(key))[given], key, len(costs[given]))
-        elif self._rows:
-            costs[:] = read_costs(self._rows, key, mode)
+        elif self.rows:
+            costs[:] = read_costs(self.rows, key, mode)
         if self._built:
             costs[list(self._built)] = read_costs(list(self._built.values()), key, mode)
         return costs
@@ -126,8 +135,8 @@ def _over_frames(info: Mapping[str, Any], key: str, mode: CostMode) -> float:
     return as_cost(mode.combine(values), key) if values and cost in (values[-1], sum(values)) else cost
 
 
-class Frames(dict[str, tuple[float, ...]]):
-    """What stands under ``FRAMES``. An env's own entry of that name is not one of these."""
+class Frames(UserDict[str, tuple[float, ...]]):
+    """What stands under ``FRAMES``. It is no dict, so that Gymnasium's vector envs pass it on whole."""
 
 
 def read_flags(infos: Infos, key: str, where: np.ndarray) -> np.ndarray:

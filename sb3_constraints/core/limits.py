@@ -66,6 +66,18 @@ def parse_limits(cost_limit: CostLimit, cost_mode: CostModes = "sum") -> dict[st
     }
 
 
+def inherit(cost_limit: CostLimit, earlier: CostLimit) -> CostLimit:
+    """``cost_limit``, with the mode and the worst episode of the earlier limits, unless it states another mode."""
+    if cost_limit is None:
+        return None
+    stated, before = stated_limits(cost_limit), stated_limits(earlier)
+    merged = {
+        key: before[key] | limit if key in before and limit.get("mode") in (None, before[key].get("mode")) else limit
+        for key, limit in stated.items()
+    }
+    return cost_limit if merged == stated else {key: Limit(**limit) for key, limit in merged.items()}
+
+
 def plain_limits(cost_limit: Any) -> Any:
     """``cost_limit`` as it was given, with a mapping in the place of each :class:`Limit`."""
     if isinstance(cost_limit, Mapping):

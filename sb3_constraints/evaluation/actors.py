@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.infos import Infos
+from sb3_constraints.core.infos import Infos, as_cost
 from sb3_constraints.wrappers.shield_state import has_shield
 from sb3_constraints.wrappers.shielded import venv_has
 
@@ -95,7 +95,10 @@ class ControllerActor(Actor):
         if (shield := self.policy.shield) is None:
             return infos
         info, result = infos[0], self.policy.last_result
-        labels = {"cost": info.get("cost", 0) > 0, "termination": dones[0] and not info.get("TimeLimit.truncated")}
+        labels = {
+            "cost": as_cost(info.get("cost", 0), "cost") > 0,
+            "termination": dones[0] and not info.get("TimeLimit.truncated"),
+        }
         violates = shield.violates(info.get("terminal_observation", _of_env(obs, 0)))
         figures = {f"shield_{name}": getattr(result, name) for name in result._fields if name != "action"}
         return [{**info, **figures, "shield_violation": float(violates or labels.get(shield.boundary_source, False))}]

@@ -24,6 +24,7 @@ from sb3_constraints.evaluation.episodes import Episodes, run_episodes
 from sb3_constraints.evaluation.verdict import ANY_VIOLATION, Bound, Evaluation, bound_on_mean
 from sb3_constraints.wrappers.layers import as_vec_env, has_time_limit, layer_names
 from sb3_constraints.wrappers.normalization import is_blank, moments, same_statistics
+from sb3_constraints.wrappers.ownership import owner_of
 from sb3_constraints.wrappers.shield_state import boundary_source, has_shield, shield_problem
 from sb3_constraints.wrappers.step_watch import StepWatch
 from sb3_constraints.wrappers.training_setup import TrainingSetup, setup_of, shapes, working_layers
@@ -43,6 +44,7 @@ def evaluate_constrained_policy(
     confidence: float = 0.95,
     max_episodes: int | None = None,
     require_shield: bool = True,
+    require_wrappers: bool = True,
 ) -> Evaluation:
     """Run whole episodes with the model's own statistics and shield, and judge their costs. Nothing learns from them.
 
@@ -55,6 +57,7 @@ def evaluate_constrained_policy(
     :param confidence: the level of each cost's upper bound
     :param max_episodes: double the episodes, up to this many, until the verdict is decided. The level still holds
     :param require_shield: pass False to judge a shield-trained model on an env with no shield
+    :param require_wrappers: pass False to judge it without a cost, observation or action wrapper that training had
     """
     last = n_eval_episodes if max_episodes is None else max_episodes
     if not (isinstance(last, Integral) and isinstance(n_eval_episodes, Integral) and 1 <= n_eval_episodes <= last):
@@ -63,7 +66,7 @@ def evaluate_constrained_policy(
         raise InputError(f"confidence must be between 0 and 1, not {confidence!r}.")
     looks = [min(n_eval_episodes * 2**look, last) for look in range(1 + math.ceil(math.log2(last / n_eval_episodes)))]
     notes: list[str] = []
-    with _matched(model, as_vec_env(env), require_shield, notes) as venv:
+    with _matched(model, as_vec_env(env), require_shield, require_wrappers, notes) as venv:
         # Each look gets an equal share of the chance of error.
         trial = _Trial(model, venv, deterministic, cost_limit, cost_mode, 1 - (1 - confidence) / len(looks), notes)
         for count in looks:
@@ -73,12 +76,16 @@ def evaluate_constrained_policy(
 
 
 @contextmanager
-def _matched(model: Any, venv: VecEnv, require_shield: bool, notes: list[str]) -> Iterator[VecEnv]:
+def _matched(
+    model: Any, venv: VecEnv, require_shield: bool, require_wrappers: bool, notes: list[str]
+) -> Iterator[VecEnv]:
     """The env with the model's statistics and shield. What it had learned itself is put back afterwards."""
+    if (owner := owner_of(venv)) is not None:
+        owner._env_was_borrowed = True
     if not isinstance(model, BaseAlgorithm):
         yield venv
         return
-    setup, own = setup_of(model), TrainingSetup.of_env(venv, ["unread"])
+    setup, own = setup_of(model), TrainingSetup.of_env(venv)
     if not setup.is_known:
         notes.append("The model has no record of its training env, so this assumes that the env is wrapped alike.")
     if not moments(setup.normalizer):
@@ -95,9 +102,13 @@ def _matched(model: Any, venv: VecEnv, require_shield: bool, notes: list[str]) -
             )
         if not same_statistics(own.normalizer, setup.normalizer):
             notes.append("The env's VecNormalize had other statistics. This verdict is for the model's own.")
+        if require_wrappers and (gone := setup.lacking(own.layers)):
+            raise InputError(
+                f"This model was trained behind {', '.join(gone)}, which this env lacks, so the verdict would be about "
+                "another policy or cost. Wrap the env as in training or, on purpose, pass require_wrappers=False."
+            )
+        notes += filter(None, [setup.differences(own.layers)])
         yield matched
-        if setup.is_known and (gone := set(setup.other_wrappers) - set(layer_names(matched))):
-            notes.append(f"Training had wrappers that this env lacks: {', '.join(sorted(gone))}.")
     finally:
         replace(own, is_known=False).restore(venv)
 
@@ -155,11 +166,12 @@ class _Trial:
                     )
                 self.episodes, self.window = Episodes(), window
                 run_episodes(self.actor, ledger, self.episodes, count, window=window)
-        return self._judge(self._limits_in_force())
+        layers = working_layers(layer_names(venv))
+        return self._judge(self._limits_in_force(layers), layers)
 
-    def _limits_in_force(self) -> dict[str, Limit]:
+    def _limits_in_force(self, layers: list[str]) -> dict[str, Limit]:
         """Raises unless the episodes have measured what each limit bounds."""
-        ledger, limits, layers = self.ledger, dict(self.limits), working_layers(layer_names(self.actor.venv))
+        ledger, limits = self.ledger, dict(self.limits)
         if self.cost_is_optional and "cost" not in ledger.reported and not ledger.similar_keys("cost"):
             del limits["cost"]
         for key in [*limits, *[VIOLATION] * self.is_shielded]:
@@ -179,11 +191,12 @@ class _Trial:
                 )
         return limits
 
-    def _judge(self, limits: dict[str, Limit]) -> Evaluation:
+    def _judge(self, limits: dict[str, Limit], layers: list[str]) -> Evaluation:
         episodes, notes, bounds = self.episodes, [], {}
         for key, limit in limits.items():
             trained = self.trained.get(key)
-            bounds[key] = bound_on_mean(episodes.costs[key], limit, trained, self.confidence)
+            record = trained if trained and trained.has_seen_the_like(layers, max(episodes.lengths)) else None
+            bounds[key] = bound_on_mean(episodes.costs[key], limit, record, self.confidence)
             ranges = [*self.ledger.ranges[key], *(trained.cost_range if trained else ())]
             if doubt := sign_doubt(key, limit.upper, min(ranges), max(ranges)):
                 warnings.warn(doubt, ConstraintWarning, stacklevel=4)

@@ -25,7 +25,7 @@ class Bound(NamedTuple):
 def bound_on_mean(costs: list[float], limit: Limit, trained: Any, confidence: float) -> Bound:
     """A sample can miss a rare episode of any size, so the bound is infinite unless the worst one is known.
 
-    :param trained: the model's constraint on this cost, if it has one
+    :param trained: the model's constraint on this cost, if its record is of this env
     """
     has_record = trained is not None and trained.mode == limit.mode
     seen = max(*costs, trained.worst_episode if has_record and trained.worst_episode else -math.inf)

@@ -56,4 +56,4 @@ def _numbers(info: dict[str, Any]) -> dict[str, tuple[float, ...]]:
                 numbers[key] = (float(np.asarray(value).item()),)
             except (TypeError, ValueError, RuntimeError):
                 continue  # not one number
-    return numbers | info[FRAMES] if type(info.get(FRAMES)) is Frames else numbers
+    return {**numbers, **info[FRAMES]} if type(info.get(FRAMES)) is Frames else numbers

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -12,7 +13,8 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
-from sb3_constraints.core.infos import Infos
+from sb3_constraints.core.infos import BatchedInfos, Infos
+from sb3_constraints.wrappers.action_repeat import ActionRepeat
 from sb3_constraints.wrappers.cost import CostWrapper
 from sb3_constraints.wrappers.vec_cost import VecCostWrapper
 from sb3_constraints.wrappers.vector_adapter import VectorEnvAdapter
@@ -32,6 +34,16 @@ def vec_layers(venv: VecEnv) -> Iterator[Any]:
     yield venv
     while isinstance(venv, VecEnvWrapper):
         yield (venv := venv.venv)
+
+
+def is_reachable(venv: VecEnv) -> bool:
+    """False if the envs are in workers that have been closed, have died or were interrupted in mid-step."""
+    *_, base = vec_layers(venv)
+    if isinstance(base, VectorEnvAdapter):
+        *_, base = base.layers()
+    if not isinstance(base, SubprocVecEnv | AsyncVectorEnv):
+        return True
+    return not (base.closed or getattr(base, "waiting", False)) and all(each.is_alive() for each in base.processes)
 
 
 class _Test:
@@ -76,6 +88,17 @@ def layer_names(venv: VecEnv) -> list[str]:
     return names[::-1]
 
 
+def transforms(venv: VecEnv, names: list[str]) -> list[str]:
+    """Those of these layers that change what a policy sees or what its actions do."""
+    return [name for name in names if any(any_wrapper(venv, partial(_transforms, name), 0))]
+
+
+def _transforms(name: str, wrapper: Any) -> bool:
+    return type(wrapper).__name__ == name and isinstance(
+        wrapper, gym.ObservationWrapper | gym.ActionWrapper | ActionRepeat
+    )
+
+
 def has_time_limit(venv: VecEnv) -> bool:
     """Whether episodes are sure to end."""
     return all(any_wrapper(venv, _is_time_limit))
@@ -87,7 +110,7 @@ def _is_time_limit(wrapper: Any) -> bool:
 
 def lost_lives(venv: VecEnv, dones: np.ndarray, infos: Infos) -> np.ndarray | None:
     """The ``dones`` that only a wrapper has signalled, while the game inside goes on, as on a lost life in Atari."""
-    if type(infos) not in (list, tuple) or not np.count_nonzero(dones):
+    if (type(infos) is BatchedInfos and not infos.rows) or not np.count_nonzero(dones):
         return None
     unlogged = [env for env in np.flatnonzero(dones).tolist() if "episode" not in infos[env]]
     if not unlogged or not any(going_on := any_wrapper(venv, _is_in_mid_episode, unlogged)):

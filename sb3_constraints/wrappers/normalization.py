@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import NormalizeObservation
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.wrappers.shielded import venv_has
+from sb3_constraints.wrappers.layers import any_wrapper
 
 
 def reward_scale(normalizer: VecNormalize | None) -> float:
@@ -57,8 +59,13 @@ def frozen_statistics(venv: VecEnv) -> Iterator[None]:
         if (normalizer := unwrap_vec_normalize(venv)) is not None:
             undo.callback(setattr, normalizer, "training", normalizer.training)
             normalizer.training = False
-        if venv_has(venv, "update_running_mean"):
-            for env, before in enumerate(venv.get_attr("update_running_mean")):
-                undo.callback(venv.env_method, "set_wrapper_attr", "update_running_mean", before, indices=env)
-            venv.env_method("set_wrapper_attr", "update_running_mean", False)
+        if learning := np.flatnonzero(any_wrapper(venv, partial(_swap_learning, False))).tolist():
+            undo.callback(any_wrapper, venv, partial(_swap_learning, True), learning)
         yield
+
+
+def _swap_learning(learns: bool, wrapper: Any) -> bool:
+    if not isinstance(wrapper, NormalizeObservation) or wrapper.update_running_mean == learns:
+        return False
+    wrapper.update_running_mean = learns
+    return True

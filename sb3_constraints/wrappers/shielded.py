@@ -27,7 +27,7 @@ _PATIENCE = 2000  # steps with no cost key before it counts as missing
 def venv_has(venv: "VecEnv", name: str) -> bool:
     """Whether the envs inside have this attribute. Adapters of batched simulators may have no ``has_attr``."""
     try:
-        return venv.has_attr(name)
+        return venv.has_attr(name) and not venv.has_attr(f"not_{name}")  # a stub may claim to have everything
     except (AttributeError, NotImplementedError):
         return False
 

@@ -23,7 +23,7 @@ from sb3_constraints.core.errors import CostError, UserError
 from sb3_constraints.core.infos import read_costs
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.wrappers.cost import SIX_VALUES
-from sb3_constraints.wrappers.layers import any_wrapper, vec_layers
+from sb3_constraints.wrappers.layers import any_wrapper, is_reachable, vec_layers
 
 _ONE_STEP_WRAPPERS = (
     *(gym.Wrapper, gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper, Monitor),
@@ -142,22 +142,23 @@ class StepWatch:
         in_envs = any(any_wrapper(venv, partial(_start_in_worker, dict(modes), os.getpid())))
         hook = _Hook(modes, self.steps_left if in_envs or any(map(_may_skip, vec_layers(venv))) else 1)
         hook.install()
+        lost = undecided = False
         try:
             yield
+            lost, undecided = (
+                in_envs and any(any_wrapper(venv, partial(_ask_worker, name))) for name in ("lost", "is_undecided")
+            )
         except (ValueError, gym.error.Error) as error:
             if hook.last_size == 6 and not isinstance(error, UserError):
                 raise CostError(SIX_VALUES) from error
             raise
         finally:
             hook.remove()
-        lost, undecided = bool(hook.lost), hook.is_undecided
-        if in_envs:
-            lost |= any(any_wrapper(venv, partial(_ask_worker, "lost")))
-            undecided |= any(any_wrapper(venv, partial(_ask_worker, "is_undecided")))
-            any_wrapper(venv, _stop_in_worker)
-        if lost:
+            if in_envs and is_reachable(venv):
+                any_wrapper(venv, _stop_in_worker)
+        if lost or hook.lost:
             raise CostError(
                 "A wrapper takes several steps of its env for each action, and loses their costs under "
                 f"{sorted(hook.lost or modes)}. Use sb3_constraints.ActionRepeat(env, n), or add the costs up in it."
             )
-        self.steps_left = max(hook.steps_left, undecided)
+        self.steps_left = max(hook.steps_left, undecided or hook.is_undecided)

@@ -13,7 +13,6 @@ import cloudpickle
 import numpy as np
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import (
-    SubprocVecEnv,
     VecEnv,
     VecFrameStack,
     VecNormalize,
@@ -22,7 +21,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.wrappers.layers import layer_names, vec_layers
+from sb3_constraints.wrappers.layers import is_reachable, layer_names, transforms, vec_layers
 from sb3_constraints.wrappers.normalization import copy_statistics, is_blank, moments
 from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield, set_shield_state
 from sb3_constraints.wrappers.shielded import venv_has
@@ -47,6 +46,7 @@ class TrainingSetup:
     env_statistics: list[Any] | None = None  # those of Gymnasium's NormalizeObservation, in each env
     shield_state: bytes | None = None
     layers: list[str] = field(default_factory=list)  # the class names of the env and its wrappers, innermost first
+    transforms: list[str] = field(default_factory=list)  # those of them that change observations or actions
     frame_stack: int = 1  # of a VecFrameStack next to the policy
     frame_shape: Any = None  # of the observations that it stacks; a dict of shapes for a Dict
     lacks_statistics: bool = False  # it is not known, but the zip shows that observations were normalised
@@ -54,10 +54,11 @@ class TrainingSetup:
     is_unshielded: bool = False  # the model's present env has no shield, which `require_shield` had to allow
 
     @classmethod
-    def of_env(cls, venv: VecEnv, layers: list[str] | None = None) -> "TrainingSetup":
+    def of_env(cls, venv: VecEnv) -> "TrainingSetup":
         """A copy of this env's present state."""
         setup = cls(True, _detached(unwrap_vec_normalize(venv)), shield_state=get_shield_state(venv))
-        setup.layers = layers or layer_names(venv)
+        setup.layers = layer_names(venv)
+        setup.transforms = transforms(venv, working_layers(setup.layers))
         if venv_has(venv, "obs_rms"):
             setup.env_statistics = deepcopy(venv.get_attr("obs_rms"))
         for layer in vec_layers(venv):
@@ -86,6 +87,26 @@ class TrainingSetup:
         others = [name for name in working_layers(names) if name.partition(":")[0] not in _COST_WRAPPERS]
         return others[:-1] if self.frame_shape is not None and others[-1:] == ["VecFrameStack"] else others
 
+    def lacking(self, layers: list[str]) -> list[str]:
+        """The wrappers without which an env of these layers shows the policy, or charges it, something else."""
+        before, now = (
+            [name for name in each if name.partition(":")[0] in _COST_WRAPPERS] for each in (self.layers, layers)
+        )
+        gone = self.transforms + (before if len(before) > len(now) else [])  # a cost function may have been renamed
+        return [name for name in gone if name not in layers]
+
+    def differences(self, layers: list[str]) -> str | None:
+        """A sentence on how an env of these layers differs from training's."""
+        before, now = (
+            {*working_layers(each), *["a shield"] * bool(_SHIELDS & set(each))} for each in (self.layers, layers)
+        )
+        parts = [
+            f"{verb} {', '.join(sorted(names))}"
+            for verb, names in (("lacks", before - now), ("adds", now - before))
+            if names
+        ]
+        return f"Against the training env, this one {' and '.join(parts)}." if parts and self.layers else None
+
     def to_record(self) -> dict[str, Any]:
         """JSON values, with SB3's and Gymnasium's own objects pickled as they would pickle them."""
         objects = cloudpickle.dumps((_picklable(self.normalizer), self.env_statistics, self.frame_shape))
@@ -94,7 +115,7 @@ class TrainingSetup:
             "objects": base64.b64encode(objects).decode(),
             **{
                 name: getattr(self, name)
-                for name in ("is_known", "layers", "frame_stack", "lacks_statistics", "is_untrained")
+                for name in ("is_known", "layers", "transforms", "frame_stack", "lacks_statistics", "is_untrained")
             },
         }
 
@@ -183,18 +204,21 @@ def setup_of(model: Any) -> TrainingSetup:
         saved = TrainingSetup.from_record(record["setup"])
     else:
         saved = TrainingSetup(lacks_statistics=shows_normalization(type(model), getattr(model, "__dict__", {})))
-    if not isinstance(env, VecEnv) or (saved.is_known and not is_ours):
+    if not isinstance(env, VecEnv) or (saved.is_known and not is_ours) or getattr(model, "_was_displaced", False):
         return saved
-    if any(isinstance(layer, SubprocVecEnv) and layer.closed for layer in vec_layers(env)):
+    if not is_reachable(env):
         return replace(saved, normalizer=_detached(unwrap_vec_normalize(env)))
-    live = TrainingSetup.of_env(env, saved.layers)
+    live = TrainingSetup.of_env(env)
+    has_yet_to_train_here = model._last_obs is None
+    if has_yet_to_train_here and saved.layers:
+        live.layers, live.transforms = saved.layers, saved.transforms
     if live.shield_state is None:
         live.shield_state, live.is_unshielded = saved.shield_state, True
     if not (updates or model.num_timesteps):
         return replace(live, is_untrained=True)
     if saved.lacks_statistics if live.normalizer is None else is_blank(live.normalizer):
         return replace(live, is_known=False, normalizer=None, lacks_statistics=True)
-    return live
+    return replace(live, is_known=saved.is_known or not has_yet_to_train_here or live.normalizer is not None)
 
 
 def shows_normalization(algorithm: type, attributes: dict[str, Any]) -> bool:

@@ -96,7 +96,7 @@ class VectorEnvAdapter(VecEnv):
         self._resetting = dones & (not (self._resets_in_step or self._resets_on_request))
         self._note_kinds(info)
         infos = BatchedInfos(self.num_envs, columns | added)
-        infos.rounded = {key for key, kinds in self._kinds.items() if len(kinds) > 1}
+        infos.cast = dict(self._kinds)
         return obs, rewards, dones, infos
 
     def _note_kinds(self, info: Mapping[str, Any]) -> None:

@@ -161,6 +161,15 @@ def test_limits_are_saved_as_plain_data(tmp_path):
     assert LagrangianPPO.load(tmp_path / "model").constraints.limits == {"cost": limits["cost"], "heat": Limit(2)}
 
 
+def test_a_number_in_the_place_of_a_limit_keeps_its_mode(tmp_path):
+    model = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=Limit(0.5, mode="mean", worst=1), **SMALL)
+    model.save(tmp_path / "model")
+    model.cost_limit = 0.3
+    ways = ({"cost_limit": 0.3}, {"custom_objects": {"cost_limit": 0.3}})
+    for each in (model.learn(32), *(LagrangianPPO.load(tmp_path / "model", **way) for way in ways)):
+        assert each.constraints.limits == {"cost": Limit(0.3, mode="mean", worst=1)}
+
+
 class Halving(MultiplierRule):
     def __init__(self, start=8.0):
         self.start, self.value, self.seen = start, start, np.zeros(0)

@@ -15,10 +15,11 @@ from sb3_constraints import (
     LagrangianPPO,
     Limit,
     ResidualShieldWrapper,
+    VecCostWrapper,
     VecResidualShield,
     evaluate_constrained_policy,
 )
-from sb3_constraints.core.errors import CostError
+from sb3_constraints.core.errors import CostError, UserError
 from sb3_constraints.evaluation.verdict import LONG_RECORD
 
 
@@ -72,6 +73,7 @@ def test_only_a_long_training_record_bounds_a_cost_that_evaluation_never_saw():
     result = evaluate_constrained_policy(model.learn(2 * LONG_RECORD), harmless)
     assert (result.verdict, result.cost_upper_bound["cost"]) == ("feasible", pytest.approx(2 * (1 - 0.05 ** (1 / 50))))
     assert "training" in result.bound_basis["cost"]
+    assert not evaluate_constrained_policy(model, Scripted(lambda step: {"cost": 0}, length=50), 20).confirmed
 
 
 def idle(obs):
@@ -167,11 +169,33 @@ def test_shorter_episodes_than_in_training_are_refused():
     assert evaluate_constrained_policy(model, env(4), 2, cost_limit=2).verdict == "infeasible"
 
 
-def test_a_wrapper_that_training_had_is_missed_and_another_shape_refused():
-    model = LagrangianPPO("MlpPolicy", ActionRepeat(Scripted(), 2), cost_limit=9, n_steps=64, n_epochs=1).learn(64)
-    assert "lacks: ActionRepeat" in str(evaluate_constrained_policy(model, Scripted(), 1))
+def halved(env):
+    return gym.wrappers.TransformObservation(env, lambda obs: obs / 2, None)
+
+
+@pytest.mark.parametrize("wrap", [halved, partial(ActionRepeat, n=2), lambda env: CostWrapper(env, lambda *_: 9)])
+def test_a_wrapper_that_changes_the_policys_task_must_not_be_left_out(wrap):
+    model = LagrangianPPO("MlpPolicy", wrap(Scripted()), cost_limit=9, n_steps=64, n_epochs=1).learn(64)
+    with pytest.raises(ValueError, match="require_wrappers=False"):
+        evaluate_constrained_policy(model, Scripted(), 1)
+    assert "this one lacks" in str(evaluate_constrained_policy(model, Scripted(), 1, require_wrappers=False))
+    model.set_env(Scripted())
+    with pytest.warns(UserWarning, match="which this env lacks"):
+        model.learn(64)
+
+
+def test_what_the_env_adds_is_noted_and_another_shape_refused():
+    model = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=9)
+    env = ResidualShieldWrapper(halved(Scripted()), lambda obs: obs[0] - 9)
+    assert "adds TransformObservation, a shield" in str(evaluate_constrained_policy(model, env, 1))
     with pytest.raises(ValueError, match="shape"):
         evaluate_constrained_policy(model, Wanderer(), 1)
+
+
+def test_evaluating_on_the_training_env_does_not_join_two_of_trainings_episodes():
+    model = LagrangianPPO("MlpPolicy", Scripted(length=20), cost_limit=9, n_steps=32, batch_size=32).learn(32)
+    evaluate_constrained_policy(model, model.get_env(), 1)
+    assert model.learn(32, reset_num_timesteps=False).constraints["cost"].worst_episode == 20
 
 
 class Lives(gym.Wrapper):
@@ -188,9 +212,10 @@ class Lives(gym.Wrapper):
         return self.obs, reward, over or self.playing_on, truncated, info
 
 
-def test_an_episode_is_a_game_and_not_a_life_in_training_and_in_evaluation():
+@pytest.mark.parametrize("outer", [lambda env: env, VecCostWrapper])
+def test_an_episode_is_a_game_and_not_a_life_in_training_and_in_evaluation(outer):
     def env():
-        return make_vec_env(Scripted, 2, wrapper_class=Lives)
+        return outer(make_vec_env(Scripted, 2, wrapper_class=Lives))
 
     model = LagrangianPPO("MlpPolicy", env(), cost_limit=3, n_steps=32, n_epochs=1).learn(64)
     result = evaluate_constrained_policy(model, env(), 4)
@@ -272,7 +297,7 @@ def test_a_sparse_cost_whose_source_has_gone_is_an_error(subprocess, tmp_path):
     for other in (env(0, None), env(0, unrelated)):
         loaded = LagrangianPPO.load(tmp_path / "model", other)
         for use in (partial(evaluate_constrained_policy, loaded, other, 2), partial(loaded.learn, 64)):
-            with pytest.raises(CostError, match="lacks CostWrapper:overheated"):
+            with pytest.raises(UserError, match="CostWrapper:overheated"):
                 use()
 
 

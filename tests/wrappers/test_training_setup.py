@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 from toy_envs import Scripted, Throttle
 
-from sb3_constraints import ActionRepeat, CostWrapper, LagrangianPPO, VecResidualShield
+from sb3_constraints import ActionRepeat, CostWrapper, LagrangianPPO, ResidualShieldWrapper, VecResidualShield
 from sb3_constraints import evaluate_constrained_policy as evaluate
 from sb3_constraints.wrappers.training_setup import setup_of
 
@@ -176,3 +176,44 @@ def test_the_record_names_the_wrappers_that_a_control_loop_must_stand_in_for():
     )
     setup = setup_of(PPO("MlpPolicy", VecNormalize(stacked(VecResidualShield(throttles(), {0: (-1, 1)})))))
     assert (setup.outside_shield, setup.frame_stack) == (["VecFrameStack"], 1)
+
+
+def test_loading_a_checkpoint_onto_the_training_env_leaves_the_live_model_whole(normalised, tmp_path):
+    env = used()
+    model = LagrangianPPO("MlpPolicy", env, **SMALL).learn(64)
+    own, expected = env.obs_rms.copy(), costs(model, throttles())
+    assert costs(LagrangianPPO.load(normalised[0], env), throttles()) == normalised[1]
+    model.save(tmp_path / "model")
+    assert costs(LagrangianPPO.load(tmp_path / "model"), throttles()) == expected
+    assert model.learn(64).env.obs_rms.count == pytest.approx(own.count + 65)
+
+
+def test_weights_from_a_zip_bring_their_statistics(normalised):
+    model = LagrangianPPO("MlpPolicy", VecNormalize(throttles()), **SMALL)
+    model.set_parameters(normalised[0])
+    assert costs(model, throttles()) == normalised[1]
+
+
+def test_an_env_that_a_model_has_only_been_loaded_onto_says_nothing_of_its_training(tmp_path):
+    PPO("MlpPolicy", env := used(), n_steps=64).learn(64).save(tmp_path / "plain")
+    model = PPO.load(tmp_path / "plain", throttles())
+    assert all("no record" in str(evaluate(model, each, 1)) for each in (throttles(), env))
+
+
+def test_gymnasiums_normaliser_learns_nothing_from_an_evaluation():
+    inner = gym.wrappers.NormalizeObservation(Throttle())
+    model = LagrangianPPO("MlpPolicy", gym.wrappers.NormalizeReward(inner), **SMALL).learn(64)
+    count = inner.obs_rms.count
+    evaluate(model, model.env, 2)
+    assert (inner.obs_rms.count, inner.update_running_mean) == (count, True)
+
+
+def test_a_model_whose_workers_have_died_is_saved_and_told_of_its_stale_shield(tmp_path):
+    env = SubprocVecEnv([lambda: ResidualShieldWrapper(Throttle(), {0: (-1, 1)})], start_method="fork")
+    model = LagrangianPPO("MlpPolicy", env, **SMALL).learn(64)
+    model.num_timesteps += 1
+    env.processes[0].kill()
+    env.processes[0].join()
+    with pytest.warns(UserWarning, match="as they were at step 64"):
+        model.save(tmp_path / "model")
+    assert LagrangianPPO.load(tmp_path / "model").shield_state is not None

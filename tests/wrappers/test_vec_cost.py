@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 from toy_envs import Scripted
 
-from sb3_constraints import LagrangianPPO, LagrangianSAC, VecCostWrapper, VecResidualShield
+from sb3_constraints import ActionRepeat, LagrangianPPO, LagrangianSAC, VecCostWrapper, VecResidualShield
 from sb3_constraints import evaluate_constrained_policy as evaluate
 from sb3_constraints.core.errors import CostError
 
@@ -172,12 +172,27 @@ def test_what_an_outer_wrapper_writes_into_an_info_counts():
     }
 
 
-def test_a_cost_that_gymnasium_has_rounded_is_refused():
+@pytest.mark.parametrize("first", [lambda step: 0, lambda step: step == 2 and 0.7])
+def test_a_cost_that_gymnasium_may_have_rounded_is_refused(first):
     envs = SyncVectorEnv(
-        [lambda: Scripted(lambda step: {"cost": 0.7 if step == 2 else 0}), lambda: Scripted(lambda step: {"cost": 0.7})]
+        [lambda: Scripted(lambda step: {"cost": first(step)}), lambda: Scripted(lambda step: {"cost": 0.7})]
     )
     with pytest.raises(CostError, match="Always report a float"):
         evaluate(lambda obs: [0], envs, 2, cost_limit=1)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_held_actions_keep_their_costs_inside_a_vector_env(mode):
+    envs = SyncVectorEnv([lambda: ActionRepeat(Clock(4), 2)] * 2, autoreset_mode=mode)
+    assert evaluate(lambda obs: [0], envs, 4, cost_limit={"heat": 1}).episode_costs == {"heat": [10] * 4}
+
+
+def test_a_vec_env_whose_get_attr_is_a_stub_trains():
+    class Stub(DummyVecEnv):
+        def get_attr(self, name, indices=None):
+            return [None]
+
+    assert LagrangianPPO("MlpPolicy", Stub([Scripted]), cost_limit=1, **SMALL).learn(32).multipliers["cost"] > 0
 
 
 @pytest.mark.parametrize("cost", [1.0, [1.0, np.nan], np.ones((2, 2))])

@@ -13,4 +13,7 @@ Cart-v0:
     - sb3_constraints.VecResidualShield:
         constraint: {0: [-1.5, 1.5]}
   # The limits are per episode. The second keeps the policy from leaning on the shield.
-  cost_limit: {heat: 12, shield_correction: 2}
+  # `worst` is the most that one episode can cost, which lets a verdict be confirmed.
+  cost_limit:
+    heat: {upper: 12, worst: 50}
+    shield_correction: {upper: 2, worst: 100}

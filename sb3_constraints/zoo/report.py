@@ -14,8 +14,8 @@ from sb3_constraints.core.statistics import paired_permutation_test
 from sb3_constraints.zoo.charts import chart, palette
 from sb3_constraints.zoo.migration import OUTDATED
 from sb3_constraints.zoo.records import SWEEP, read_record
-from sb3_constraints.zoo.runs import SWEEP_FILE, kept_model, read_result, read_run_with_curves
-from sb3_constraints.zoo.verdicts import notes_of, standing_verdict
+from sb3_constraints.zoo.runs import SWEEP_FILE, read_result, read_run_with_curves
+from sb3_constraints.zoo.verdicts import notes_of
 
 _SHIELD_CHARTS = {
     "intervention_rate": "Share of steps corrected",
@@ -98,7 +98,7 @@ def report(path: str | Path, output: str | Path | None = None) -> Path:
 
 
 def _read_single_run(folder: Path) -> tuple[dict[str, Any], list[Setting]]:
-    run = _with_standing_verdict(read_run_with_curves(folder), folder)
+    run = read_run_with_curves(folder)
     return run, [Setting(run["algo"], runs=[run | {"folder": "."}])]
 
 
@@ -109,16 +109,10 @@ def _read_sweep(folder: Path) -> tuple[dict[str, Any], list[Setting]]:
         label = ", ".join(f"{key}={value}" for key, value in sorted(run["setting"].items())) or "as configured"
         setting = settings.setdefault(label, Setting(label))
         if result := read_result(folder, name):
-            setting.runs.append(_with_standing_verdict(result, folder / result["folder"]))
+            setting.runs.append(result)
         else:
             setting.unfinished += 1
     return sweep, list(settings.values())
-
-
-def _with_standing_verdict(run: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A later evaluation may have overruled the run's own. A sweep's results outlast the folders of its runs."""
-    model = kept_model(folder, run)
-    return run | {"evaluation": standing_verdict(model, run)} if model.exists() else run
 
 
 def _comparisons(settings: list[Setting], keys: list[str]) -> Iterator[dict[str, Any]]:

@@ -11,6 +11,7 @@ import yaml
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.zoo.migration import upgrade_run
 from sb3_constraints.zoo.records import RESULT, RUN, checked, parse_json, read_record
+from sb3_constraints.zoo.verdicts import standing_verdict
 
 RUN_FILE, SWEEP_FILE, PROGRESS_FILE, BEST_MODEL = "run.json", "sweep.json", "progress.jsonl", "best_model.zip"
 STEPS = "time/total_timesteps"
@@ -32,8 +33,15 @@ def read_result(sweep: Path, name: str) -> dict[str, Any] | None:
     if not (path := sweep / "results" / f"{name}.json").exists():
         return None
     result = read_record(path, RESULT)
-    result = _whole(upgrade_run(result, sweep / result["folder"]), path)
+    folder = sweep / result["folder"]
+    result = _with_standing_verdict(_whole(upgrade_run(result, folder), path), folder)
     return result | {"curves": {_present_key(key, result): curve for key, curve in result["curves"].items()}}
+
+
+def _with_standing_verdict(run: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A later evaluation may have overruled the run's own. A sweep's results outlast the folders of its runs."""
+    model = kept_model(folder, run)
+    return run | {"evaluation": standing_verdict(model, run)} if model.exists() else run
 
 
 def _whole(run: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -65,9 +73,9 @@ def _present_key(key: str, run: dict[str, Any]) -> str:
 
 
 def read_run_with_curves(folder: Path) -> dict[str, Any]:
-    """The run's record, plus ``curves``: for each plotted key of the log, its steps and its values."""
+    """The run's record with its standing verdict, plus ``curves``: the steps and values of each plotted key."""
     points: dict[str, list[tuple[int, Real]]] = {}
-    run = read_run(folder)
+    run = _with_standing_verdict(read_run(folder), folder)
     for row in read_progress(folder, run):
         for key, value in row.items():
             if key.startswith(_CURVES) and isinstance(value, Real):

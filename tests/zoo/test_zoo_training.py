@@ -156,10 +156,9 @@ def test_a_trial_that_was_feasible_by_luck_is_not(monkeypatch):
     assert status == 1 and study.trials[0].intermediate_values
 
 
-def test_a_never_ending_env_is_trained_and_judged_in_mean_mode():
-    run = train(
-        "--env", "Endless-v0", "--eval-episodes", "32", "--eval-freq", "-1", n_envs=16, cost_mode="mean", cost_limit=2
-    )
+def test_a_never_ending_env_is_trained_and_judged_in_mean_mode(monkeypatch):
+    monkeypatch.setattr("sb3_constraints.evaluation.evaluate.ENDLESS_STEPS", 400)
+    run = train("--env", "Endless-v0", "--eval-freq", "128", cost_mode="mean", cost_limit=2)
     sampled = record(run)["evaluation"]["sampled"]
     assert abs(sampled["costs"]["cost"]["mean"]) < 1 and "do not end" in sampled["notes"][0]
 

@@ -38,6 +38,12 @@ def as_rows(x: np.ndarray, width: int) -> np.ndarray:
     return x if x.dtype is _FLOAT32 and x.flags.carray else np.array(x, _FLOAT32, order="C")
 
 
+def _aligned(size: int) -> np.ndarray:
+    """A float32 vector that starts on a cache line, so that no vector load straddles two."""
+    room = np.empty(size + 15, _FLOAT32)
+    return room[-room.ctypes.data % 64 // 4 :][:size]
+
+
 class Mlp:
     """Dense layers with an activation after all but the last. It reads the given arrays in place.
 
@@ -66,10 +72,21 @@ class Mlp:
         self._x = x = as_rows(x, self.sizes[0])
         hidden, rows = self._hidden, len(x)
         if len(hidden) < rows * self._hidden_width:
-            self._hidden = hidden = np.empty(rows * self._hidden_width, _FLOAT32)
+            self._hidden = hidden = _aligned(rows * self._hidden_width)
         output = np.empty((rows, self.sizes[-1]), _FLOAT32)
         kernels.forward(self.table, x, hidden, output)
         return output
+
+    def keep_rows(self, rows: np.ndarray) -> None:
+        """Narrow the last :meth:`forward` to these rows, for a :meth:`backward` in which the others have no part."""
+        if self._x is None or len(rows) > len(self._x):
+            raise ValueError(f"There is no forward pass of {len(rows)} rows or more to narrow.")
+        before, start = len(self._x), 0
+        for width in self.sizes[1:-1]:
+            kept = self._hidden[start * before : (start + width) * before].reshape(before, width).take(rows, 0)
+            self._hidden[start * len(rows) : (start + width) * len(rows)] = kept.ravel()
+            start += width
+        self._x = self._x.take(rows, 0)
 
     def backward(
         self, output_gradient: np.ndarray, gradients: Sequence[np.ndarray] | None, to_input: bool = False

@@ -34,6 +34,15 @@ def test_outputs_and_gradients_are_torchs(activation, sizes, rows):
         np.testing.assert_allclose(gradient, parameter.grad, atol=1e-5)
 
 
+def test_a_narrowed_pass_gives_the_gradient_of_its_rows_alone():
+    reference, network, _ = twins([3, 8, 5, 2], "tanh")
+    x, rows = torch.randn(9, 3, requires_grad=True), np.array([7, 0, 4])
+    reference(x)[rows].sum().backward()
+    network.forward(x.detach().numpy())
+    network.keep_rows(rows)
+    np.testing.assert_allclose(network.backward(np.ones((3, 2)), None, to_input=True), x.grad[rows], atol=1e-6)
+
+
 @pytest.mark.parametrize("max_norm", [0.1, np.inf])
 def test_training_follows_torch(max_norm):
     reference, network, flat = twins([3, 8, 2], "tanh")

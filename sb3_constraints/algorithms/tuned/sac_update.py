@@ -90,9 +90,8 @@ class SacUpdate:
         self._critic_adam.step()
 
         own_actions, log_prob = self._sample(obs, noise)
-        value, gradients = self._actor_value(_forward(self._critics, obs, own_actions))
-        by_input = [critic.backward(g, None, to_input=True) for critic, g in zip(self._critics, gradients)]
-        by_action = -reduce(np.add, by_input)[:, -actions.shape[1] :]
+        value, by_input = self._actor_value(_forward(self._critics, obs, own_actions))
+        by_action = -by_input[:, -actions.shape[1] :]
         self._actor.backward(self._distribution.backward(by_action, ent_coef / size), self._actor_gradients)
         self._actor_adam.step()
 
@@ -119,11 +118,16 @@ class SacUpdate:
         errors = [value - targets for value in values]
         return sum(float(np.vdot(e, e)) for e in errors) / (2 * len(targets)), [e / len(targets) for e in errors]
 
-    def _actor_value(self, values: Arrays) -> tuple[float, Arrays]:
-        """What the actor maximises, which is the mean of the least value, and its gradient."""
-        stacked, size = np.array(values), len(values[0])
-        least = stacked.argmin(0)
-        return float(stacked.min(0).sum()) / size, [(least == i) / np.float32(size) for i in range(len(values))]
+    def _actor_value(self, values: Arrays) -> tuple[float, np.ndarray]:
+        """What the actor maximises, which is the mean of the least value, and its gradient by the critics' input."""
+        least, size = reduce(np.minimum, values), len(values[0])
+        by_input = np.zeros((size, self._critics[0].sizes[0]), np.float32)
+        for critic, value in zip(self._critics, values):
+            # Each row's gradient comes from one critic, so the others need not work it out.
+            if len(rows := (value == least).nonzero()[0]):
+                critic.keep_rows(rows)
+                by_input[rows] = critic.backward(np.full((len(rows), 1), 1 / size, np.float32), None, to_input=True)
+        return float(least.sum()) / size, by_input
 
 
 class TqcUpdate(SacUpdate):
@@ -145,10 +149,12 @@ class TqcUpdate(SacUpdate):
         count = len(values) * values[0].size * targets.shape[1]
         return sum(losses) / count, [gradient / count for gradient in gradients]
 
-    def _actor_value(self, values: Arrays) -> tuple[float, Arrays]:
+    def _actor_value(self, values: Arrays) -> tuple[float, np.ndarray]:
         """The mean of all quantiles."""
         count = len(values) * values[0].size
-        return sum(float(part.sum()) for part in values) / count, [np.full_like(values[0], 1 / count)] * len(values)
+        gradient = np.full_like(values[0], 1 / count)
+        by_input = reduce(np.add, [critic.backward(gradient, None, to_input=True) for critic in self._critics])
+        return sum(float(part.sum()) for part in values) / count, by_input
 
 
 Layout = list[tuple[list[Shape], Activation]]  # for each network, its parameters' shapes and its activation

@@ -11,7 +11,6 @@ from typing import Any
 import gymnasium as gym
 import yaml
 from gymnasium.envs.registration import load_env_creator
-from rl_zoo3 import exp_manager
 from rl_zoo3.callbacks import ParallelTrainCallback
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
@@ -110,8 +109,10 @@ def clean_hyperparameters(written: Mapping[str, Any], algorithm: Any, env_id: st
 
 def evaluated(key: str, value: Any) -> Any:
     """What the zoo makes of a key that may be Python text, such as ``dict(activation_fn=nn.ReLU)``."""
+    if not isinstance(value, str):
+        return value
     try:
-        return eval(value, dict(vars(exp_manager))) if isinstance(value, str) else value
+        return eval(value, dict(vars(import_module("rl_zoo3.exp_manager"))))  # slow to import, so only now
     except (SyntaxError, NameError, AttributeError) as error:
         raise InputError(f"The config's {key} must be a mapping or Python text such as dict(...): {error}") from error
 

@@ -63,7 +63,7 @@ def paths():
         "Dict observations": terminal(make=in_a_dict),
         "MultiDiscrete": terminal(make=partial(with_thrusters, spaces.MultiDiscrete([3, 3]), lambda a: a - 1.0)),
         "MultiBinary": terminal(make=partial(with_thrusters, spaces.MultiBinary(4), lambda a: a[:2] - a[2:])),
-        "Masked, on grid": {"task": "grid", "algorithm": "LagrangianMaskablePPO", "changes": {"steps": 20_000}},
+        "Masked, on grid": {"task": "grid", "algorithm": "LagrangianMaskablePPO", "changes": {"steps": 60_000}},
         "GRPO": terminal(steps=80_000, n_envs=16, hyperparameters={}) | {"algorithm": "LagrangianGRPO"},
     }
     settings = {f"{label}, {fast}": case | {"fast": fast} for label, case in cases.items() for fast in (True, False)}

@@ -17,7 +17,12 @@ from sb3_constraints.core.errors import check_choice
 from sb3_constraints.zoo.runner import run_jobs
 
 TABLES = {
+    "plants": report.plants,
+    "outside": report.outside,
+    "falls": report.falls,
+    "ablation": report.ablation,
     "shift": report.shift,
+    "fixed": report.fixed,
     "safe": report.safe,
     "learning": report.learning,
     "speed": report.speed,

@@ -40,6 +40,87 @@ def _p(first: pd.Series, second: pd.Series) -> str:
     return f"{paired_permutation_test(first.tolist(), second.tolist()):.3f}"
 
 
+def _flat(jobs: list[dict]) -> list[dict]:
+    return [{key: value for key, value in job.items() if key != "result"} | job["result"] for job in jobs]
+
+
+def plants(results: Results) -> None:
+    frame = _save("plants", _flat(results("plants")))
+    groups = {
+        "All": frame.seed >= 0,
+        "Unstable": frame.kind == "unstable",
+        "Delayed": frame.delay > 0,
+        "Hidden states": frame.hidden,
+        "Noisy": ~frame.is_noiseless,
+        "Nonlinear": ~frame.is_linear,
+        "Shifting": frame.shifts,
+        "Never shifting": ~frame.shifts,
+    }
+    _table(
+        ["Plants", "Count", "At most 1% of episodes violate", "Worst", "Return, median", "Least",
+         "Feasible steps that violate, per 1,000", "Safe controller harmed"],
+        (
+            [name, len(rows := frame[chosen]), f"{(rows.violating <= 0.01).mean():.1%}", f"{rows.violating.max():.0%}",
+             f"{rows['return'].median():.1%}", f"{rows['return'].min():.0%}",
+             f"{1000 * rows.missed.sum() / rows.feasible.sum():.3f}",
+             (rows.safe_violating > rows.safe_violating_bare).sum()]
+            for name, chosen in groups.items()
+        ),
+    )  # fmt: skip
+    noiseless = frame[frame.is_noiseless]
+    prompt = noiseless[(noiseless.delay == 0) & (noiseless.lag == 0)]
+    _table(
+        ["Noiseless plants", "Count", "Default: median", "Least", "`headroom=0`: median", "Least"],
+        (
+            [name, len(rows), *(f"{figure:.1%}" for key in ("range", "range_no_headroom")
+                                for figure in (rows[key].median(), rows[key].min()))]
+            for name, rows in (("All", noiseless), ("No delay or lag", prompt))
+        ),
+    )  # fmt: skip
+
+
+def outside(results: Results) -> None:
+    _table(
+        ["Simulator", "Violating, no shield, of 10", "Shielded, of 100", "Feasible steps that violate",
+         "Safe controller, of 40: no shield", "Shielded"],
+        (
+            [row.task, row.bare_of_10, row.violating, f"{row.missed} of {row.feasible}", row.safe_violating_bare,
+             row.safe_violating]
+            for row in _save("outside", _flat(results("outside"))).itertuples()
+        ),
+    )  # fmt: skip
+
+
+def falls(results: Results) -> None:
+    _table(
+        ["Task", "Terminations, no shield", "Shielded", "Return, no shield", "Shielded"],
+        (
+            [task, *(", ".join(f"{value:.0f}" for value in rows[rows.shielded == shielded][key])
+                     for key in ("falls", "return") for shielded in (False, True))]
+            for task, rows in _save("falls", _flat(results("falls"))).groupby("task", sort=False)
+        ),
+    )  # fmt: skip
+
+
+def ablation(results: Results) -> None:
+    jobs = results("ablation-tasks") + results("ablation-plants")
+    frame = _save(
+        "ablation",
+        [
+            {"name": job.get("name", "Plants"), "seed": job["seed"], "variant": variant, **figures}
+            for job in jobs
+            for variant, figures in job["result"].items()
+        ],
+    )
+    _table(
+        ["Variant", *frame.task.unique(), "Return on the plants"],
+        (
+            [variant, *rows.groupby("task", sort=False).violating.sum(), f"{rows['return'].mean():.1%}"]
+            for variant, rows in frame.groupby("variant", sort=False)
+        ),
+    )
+
+
 def _shift_row(job: dict) -> dict:
     episodes = {condition: pd.DataFrame(job["result"][condition]) for condition in CONDITIONS}
     nominal, shifted = episodes["nominal"], pd.concat([episodes[condition] for condition in CONDITIONS[1:]])
@@ -61,36 +142,36 @@ def _method_name(task: str, method: str) -> str:
     return "fixed " + ", ".join(f"{margin:.2g}" for margin in margins)
 
 
-def shift(results: Results) -> None:
-    frame = _save("shift", [_shift_row(job) for job in results("shift") + results("fixed")])
+def _by_task_and_method(name: str, jobs: list[dict]) -> dict[str, dict[str, pd.DataFrame]]:
+    frame = _save(name, [_shift_row(job) for job in jobs])
     for unit in ("episodes", "steps"):
         frame[f"violating_{unit}"] = frame[[f"{unit}:{condition}" for condition in CONDITIONS[1:]]].sum(axis=1)
-    tasks = {task: dict(list(rows.groupby("method", sort=False))) for task, rows in frame.groupby("task", sort=False)}
+    return {task: dict(list(rows.groupby("method", sort=False))) for task, rows in frame.groupby("task", sort=False)}
 
-    def share(rows: pd.DataFrame) -> str:
-        return f"{rows.violating_episodes.sum() / rows.episodes.sum() / len(CONDITIONS[1:]):.1%}"
 
+def _share(rows: pd.DataFrame) -> str:
+    return f"{rows.violating_episodes.sum() / rows.episodes.sum() / len(CONDITIONS[1:]):.1%}"
+
+
+def shift(results: Results) -> None:
+    tasks = _by_task_and_method("shift", results("shift"))
     _table(
         ["Task", *CONDITIONS, "All shifts", "Fewer violating steps"],
         (
             [
                 task,
                 *(methods["ours"][f"episodes:{condition}"].sum() for condition in CONDITIONS),
-                share(methods["ours"]),
+                _share(methods["ours"]),
                 _times_fewer(methods["none"].violating_steps.sum(), methods["ours"].violating_steps.sum()),
             ]
             for task, methods in tasks.items()
         ),
     )
-    cheetah = tasks["HalfCheetah"]
-    _table(
-        ["HalfCheetah", *CONDITIONS],
-        (
-            [_method_name("", method), *(int(cheetah[method][f"steps:{each}"].sum()) for each in CONDITIONS)]
-            for method in ("none", "ours")
-        ),
-    )
+    _all_methods(tasks)
 
+
+def fixed(results: Results) -> None:
+    tasks = _by_task_and_method("fixed", results("shift") + results("fixed"))
     verdicts = []
     for task, methods in tasks.items():
         ours, fixed = methods["ours"], {method: rows for method, rows in methods.items() if method.startswith("fixed")}
@@ -102,12 +183,15 @@ def shift(results: Results) -> None:
             label = _method_name(task, rival) + ("" if as_safe else " (the safest; none is as safe)")
             verdicts.append([task, label, *(_spread(each, 3) for each in corrections), _p(*corrections)])
     _table(["Task", "Smallest fixed margin as safe", "Default's correction", "Its correction", "p"], verdicts)
+    _all_methods(tasks)
 
+
+def _all_methods(tasks: dict[str, dict[str, pd.DataFrame]]) -> None:
     _table(
         ["Task", "Shield", "Violating episodes", "Violating steps", "Least distance", "Return, shifted",
          "Correction, nominal", "Return, nominal"],
         (
-            [task, _method_name(task, method), share(rows), int(rows.violating_steps.sum()),
+            [task, _method_name(task, method), _share(rows), int(rows.violating_steps.sum()),
              f"{rows.least_distance.min():.2f}", f"{rows.shifted_return.mean():.1f}",
              f"{rows.nominal_correction.mean():.3f}", _spread(rows.nominal_return)]
             for task, methods in tasks.items()

@@ -92,7 +92,7 @@ def _slsqp_plan(shield: Shield, state: np.ndarray, proposal: np.ndarray, plan: n
     def room(controls: np.ndarray) -> np.ndarray:
         controls = controls.reshape(-1, m)[segments][None]
         shield.learner.dynamics.roll_out(shield.residuals.offsets, feedback, states, controls)
-        return -((shield.source.values(states[0, knots]) + lookahead.standoff) / lookahead.units).ravel()
+        return -((shield.source.values(states[0, knots]) + lookahead.standoff[0]) / lookahead.units).ravel()
 
     minimize(
         lambda controls: (0.5 * weights @ np.square(controls - start), weights * (controls - start)),

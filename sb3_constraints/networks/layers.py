@@ -11,12 +11,14 @@ from sb3_constraints.networks.compiling import compiled
 Array = np.ndarray
 
 
-@intrinsic
-def _pointer(context: Any, address: Any) -> Any:
+def _cast_address(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
     return numba.types.voidptr(address), generate
+
+
+_pointer: Any = intrinsic(_cast_address)
 
 
 @compiled

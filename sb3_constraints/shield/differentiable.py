@@ -7,7 +7,7 @@ from torch.nn.functional import linear, softplus
 
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield.engine import Shield
-from sb3_constraints.shield.model.dynamics import LearnedDynamics
+from sb3_constraints.shield.model.learned import LearnedDynamics
 from sb3_constraints.shield.safe_set.constraints import BoundsConstraint
 
 TensorFunction = Callable[[th.Tensor], th.Tensor]
@@ -75,7 +75,7 @@ def project_with_shield(
     :param margin: κ r, for example a step's ``shield_margin``
     :param settings: ``steps``, ``penalty`` and ``sharpness``
     """
-    dynamics, actions = shield.learner.dynamics, shield.actions
+    dynamics, actions = shield.learner.memoryless, shield.actions
     if actions.is_discrete or not isinstance(dynamics, LearnedDynamics) or dynamics.summary is None:
         raise InputError(
             "project_with_shield needs Box actions and a learned model that is fitted. "

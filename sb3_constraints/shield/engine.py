@@ -12,16 +12,21 @@ from gymnasium import spaces
 
 from sb3_constraints.core.errors import ConstraintWarning, InputError
 from sb3_constraints.core.files import atomic_write
-from sb3_constraints.shield import settings, storage, tuning
+from sb3_constraints.shield import logs, settings, storage, tuning
+from sb3_constraints.shield.diagnosis import Watch, why_idle
+from sb3_constraints.shield.evidence import Sharpness
 from sb3_constraints.shield.learner import Learner
-from sb3_constraints.shield.model.dynamics import GivenDynamics, LearnedDynamics
+from sb3_constraints.shield.model.dynamics import Dynamics
+from sb3_constraints.shield.model.given import GivenDynamics
+from sb3_constraints.shield.model.history import History, Layout
+from sb3_constraints.shield.model.learned import LearnedDynamics
 from sb3_constraints.shield.model.residual import Residuals
 from sb3_constraints.shield.options import ShieldOptions
 from sb3_constraints.shield.planning.lookahead import choose_lookahead
 from sb3_constraints.shield.planning.planner import UNKNOWN, Decision, Planner
-from sb3_constraints.shield.safe_set.boundary import LearnedBoundary
 from sb3_constraints.shield.safe_set.constraints import GivenConstraint
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
+from sb3_constraints.shield.warm_up import compile_kernels
 
 
 class FilterResult(NamedTuple):
@@ -43,7 +48,7 @@ def _all_finite(array: np.ndarray) -> bool:
 class Shield:
     """Learns a system's dynamics, and changes an action as little as it must to keep the system in a safe set.
 
-    :param observation_space: a Box, or a Dict of Boxes
+    :param observation_space: a Box, or a Dict or Tuple of Boxes
     :param action_space: a bounded Box, or Discrete
     :param constraint: ``Bounds`` or a mapping, a function ``h(obs)`` (≤ 0 is safe) or its dotted path, or a list of
         these. None or ``"termination"``: learn the boundary from the ``unsafe`` labels given to :meth:`observe`
@@ -72,15 +77,25 @@ class Shield:
             self.source = GivenConstraint(constraint, self.observations)
         if isinstance(self.options.fallback, list):
             self._fallback_control(None)
-        self.learner, self.residuals = self._blank_state()
+        self.learner = self._blank_learner()
+        self.residuals = self._blank_residuals(self.learner)
         self.planner: Planner | None = None
-        self._unprotected_steps = 0
+        self._all, self._envs = [slice(0, n_envs)], list(range(n_envs))
+        self._probation: Sharpness | None = None
+        self._sharp_steps, self._watch, self._has_warned = 0, Watch(), False
+        compile_kernels()
 
-    def _blank_state(self) -> tuple[Learner, Residuals]:
-        n, m, model = self.observations.size, self.actions.size, self.options.model
-        dynamics = LearnedDynamics(n, m) if model is None else GivenDynamics(model, self.observations, self.actions)
-        boundary = LearnedBoundary(n) if isinstance(self.source, str) else None
-        return Learner(dynamics, boundary, 2 * n + m), Residuals(self.n_envs, n, self.actions, self.options)
+    def _blank_learner(self) -> Learner:
+        n, model = self.observations.size, self.options.model
+        if model is None:
+            dynamics: Dynamics = LearnedDynamics(History(n, self.actions.neutral, Layout()))
+        else:
+            dynamics = GivenDynamics(model, self.observations, self.actions)
+        given = None if isinstance(self.source, str) else self.source
+        return Learner(dynamics, given, uses_history=model is None and self.options.margin != "ratio")
+
+    def _blank_residuals(self, learner: Learner) -> Residuals:
+        return Residuals(learner.dynamics, *learner.latest_states(self.n_envs), self.options)
 
     @property
     def is_fitted(self) -> bool:
@@ -95,17 +110,12 @@ class Shield:
     @property
     def problem(self) -> str | None:
         """A sentence on why the shield is not protecting, or None if it is."""
-        boundary = self.learner.boundary
-        if self.learner.dynamics.summary is None and self.options.model is None:
-            cause = "its actions have not varied enough to learn from. Add noise to them, or `fit` it on a log"
-            cause = cause if self.training else "`training` was turned off before it had a model. Load or `fit` one"
-        elif boundary is None or boundary.is_fitted:
-            return None
-        elif boundary.unsafe.count:
-            cause = "the observation does not tell unsafe steps from safe ones. Give it a constraint"
-        else:
-            cause = "it has seen no violation to learn its boundary from. Give it a constraint"
-        return f"The shield is passing all actions unchecked, because {cause}."
+        learner = self.learner
+        if self.planner is None and learner.safe_set is not None and self.options.model is not None:
+            return None  # a given model is probed at the first step
+        if self.planner is None or not (learner.is_proven or self._probation):
+            return f"The shield is passing all actions unchecked, because {why_idle(learner, self.training)}."
+        return self._watch.trouble
 
     def violates(self, obs: Any) -> bool:
         """Whether ``obs`` is outside the given constraint, or is not finite. A learned boundary is not consulted."""
@@ -132,11 +142,16 @@ class Shield:
         masks = None if masks is None else self.actions.encode_masks(masks, self.n_envs)
         proposals = self.actions.admissible(asked, masks)
         decisions = self._decide(states, proposals, masks)
+        self._take_stock(decisions)
+        if self.learner.boundary is not None and self._watch.doubt > tuning.TROUBLE:
+            # A learned boundary that can seldom be kept is probably wrong, so the least violation of it is no guide.
+            decisions = [each if each.feasible else each._replace(control=None) for each in decisions]
+        is_warm = not self.training or (self.planner is not None and bool(self.learner.is_proven or self._sharp_steps))
         results = []
         for env, residual in enumerate(self.residuals.sizes().tolist()):
-            control, feasible, margin = decisions[env]
+            control, feasible, margin, _ = decisions[env]
             # A shield that is still warming up must see the policy's own actions, or it would never learn.
-            if not feasible and self.options.fallback is not None and (self.planner or not self.training):
+            if not feasible and self.options.fallback is not None and is_warm:
                 fallback = self._fallback_control(states[env : env + 1])
                 if fallback is not None and (masks is None or masks[env, fallback.argmax()]):
                     control = fallback
@@ -153,13 +168,14 @@ class Shield:
         dynamics = self.learner.dynamics
         if dynamics.summary is None and isinstance(dynamics, GivenDynamics) and _all_finite(states):
             rng = np.random.default_rng(0)
-            dynamics.fit(dynamics.imagine(states[0], rng), 0, rng)
+            observations, controls, following = dynamics.imagine(states[0], rng)
+            dynamics.fit(observations, controls, following, 0, rng)
             self._use_fit(afresh=True)
-        if self.planner is None:
-            self._note_unprotected_step()
+        if self.planner is None or not (self.learner.is_proven or self._passes_probation(self.planner)):
             return [UNKNOWN] * self.n_envs
+        states = self.residuals.states(states)
         if _all_finite(states):
-            return self.planner.decide(slice(0, self.n_envs), states, proposals, masks)
+            return self.planner.decide(self._all[0], states, proposals, masks)
         decisions = []
         for env in range(self.n_envs):
             one = slice(env, env + 1)
@@ -171,6 +187,17 @@ class Shield:
             else:
                 decisions.append(UNKNOWN)
         return decisions
+
+    def _passes_probation(self, planner: Planner) -> bool:
+        """Whether the model is sharp on the latest steps. If not, the policy is left alone, and the plans lapse."""
+        if self._probation is not None and self._probation.holds_for(self.residuals.levels):
+            self._sharp_steps += 1
+            self.learner.is_proven = self._sharp_steps >= tuning.PROBATION
+            return True
+        self._sharp_steps = 0
+        for env in self._envs:
+            planner.forget(env)
+        return False
 
     def _fallback_control(self, state: np.ndarray | None) -> np.ndarray | None:
         action = self.options.fallback
@@ -193,35 +220,61 @@ class Shield:
         return self.observe_batch(obs, action, next_obs, None if unsafe is None else [unsafe])[0]
 
     def observe_batch(
-        self, observations: Any, actions: Any, next_observations: Any, unsafe: Sequence[bool] | None = None
+        self,
+        observations: Any,
+        actions: Any,
+        next_observations: Any,
+        unsafe: Sequence[bool] | None = None,
+        unseen: Sequence[int] = (),
+        idle: Sequence[int] = (),
     ) -> list[bool]:
-        """:meth:`observe` for all ``n_envs`` systems. The arguments are stacked along their first axis."""
+        """:meth:`observe` for all ``n_envs`` systems. The arguments are stacked along their first axis.
+
+        :param unseen: the systems whose next observation was lost to a reset. The model's prediction is judged instead
+        :param idle: the systems that took no step, and are neither judged nor learned from
+        """
         if self.training:
             self._require_labels(unsafe)
         states, controls, following = self._encode(observations, actions, next_observations, self.n_envs)
+        usable = self._all
+        if unseen or idle or not (_all_finite(states) and _all_finite(following) and _all_finite(controls)):
+            rows, skipped = enumerate(np.hstack([states, controls, following])), {*unseen, *idle}
+            usable = [slice(env, env + 1) for env, row in rows if _all_finite(row) and env not in skipped]
+        if unseen:
+            self._imagine_ends(list(unseen), states, controls, following, unsafe)
         violations = self._violations(following, unsafe)
-        if _all_finite(states) and _all_finite(following) and _all_finite(controls):
-            self._learn(slice(0, self.n_envs), states, controls, following, violations)
-        else:
-            for env in range(self.n_envs):
-                one = slice(env, env + 1)
-                if _all_finite(np.hstack([states[one], controls[one], following[one]])):
-                    self._learn(one, states[one], controls[one], following[one], violations[one])
+        for env in idle:
+            violations[env] = False
+        self.learner.is_proven = self.learner.is_proven or any(violations)
+        self.residuals.update(states, controls, following, usable)
         if self.training:
+            for envs in usable:
+                self.learner.add(states[envs], controls[envs], following[envs], violations[envs], self._envs[envs])
             was_fitted = self.learner.dynamics.summary is not None
             if self.learner.fit_if_due():
                 self._use_fit(afresh=not was_fitted)
         return violations
 
-    def _note_unprotected_step(self) -> None:
-        """Say once why it is not working: at once if it is frozen, since it never will."""
-        boundary = self.learner.boundary
-        if self.training and self.learner.dynamics.summary and boundary and not boundary.unsafe.count:
-            return  # nothing has gone wrong yet
-        before = self._unprotected_steps
-        self._unprotected_steps += 1 if self.training else tuning.PATIENCE
-        if before < tuning.PATIENCE <= self._unprotected_steps and (problem := self.problem):
-            warnings.warn(problem, ConstraintWarning, 2)
+    def _imagine_ends(
+        self, envs: list[int], states: np.ndarray, controls: np.ndarray, following: np.ndarray, unsafe: Any
+    ) -> None:
+        dynamics, boundary = self.learner.dynamics, self.learner.boundary
+        if dynamics.summary is None:
+            following[envs] = states[envs]
+            return
+        following[envs] = dynamics.predict(self.residuals.states(states)[envs], controls[envs])
+        if self.training and boundary is not None:
+            self.learner.add_unsafe(following[[env for env in envs if unsafe[env] and _all_finite(following[env])]])
+
+    def _take_stock(self, decisions: list[Decision]) -> None:
+        """Say once why it is not protecting: at once if it is frozen with no model, since it never will."""
+        hopeless = self.planner is None and not self.training
+        due = self._watch.record(decisions, self.residuals, self.learner.boundary is not None) or hopeless
+        # A boundary that waits for its first violation has let nothing go wrong yet.
+        waiting = self.training and self.learner.boundary is not None and not self.learner.boundary.unsafe.count
+        if due and not self._has_warned and not (waiting and self.learner.dynamics.summary) and self.problem:
+            self._has_warned = True
+            warnings.warn(self.problem, ConstraintWarning, 3)
 
     def _require_labels(self, unsafe: Any) -> None:
         if unsafe is None and self.learner.boundary is not None:
@@ -230,12 +283,6 @@ class Shield:
     def _encode(self, observations: Any, actions: Any, following: Any, count: int) -> tuple[np.ndarray, ...]:
         encode = self.observations.encode
         return encode(observations, count), self.actions.encode(actions, count), encode(following, count)
-
-    def _learn(self, envs: slice, states: np.ndarray, controls: np.ndarray, following: np.ndarray, unsafe: Any) -> None:
-        if self.learner.dynamics.summary is not None:
-            self.residuals.update(envs, controls, following - self.learner.dynamics.predict(states, controls))
-        if self.training:
-            self.learner.add(states, controls, following, unsafe)
 
     def _violations(self, states: np.ndarray, unsafe: Any) -> list[bool]:
         """From the given constraint, or else from the labels. A state that is not finite is a violation."""
@@ -249,25 +296,38 @@ class Shield:
     def fit(self, observations: Any, actions: Any, next_observations: Any, unsafe: Any = None) -> "Shield":
         """Fit on logged transitions, stacked along the first axis. They are added to those already stored.
 
+        Give them in order of time, so that it can learn from their history. Several systems may take turns.
+
         :param unsafe: whether each next observation is unsafe. Needed only when the boundary is learned
         """
         self._require_labels(unsafe)
         count = len(actions)
         if not count or (unsafe is not None and len(unsafe) != count):
             raise InputError(f"fit needs at least one transition, and one label for each, but got {count} actions.")
-        parts = self._encode(observations, actions, next_observations, count)
-        rows = np.flatnonzero(np.abs(np.hstack(parts)).max(axis=1) < 1e150)
-        # In random order, so that a log longer than the memory is sampled and not cut.
-        np.random.default_rng(0).shuffle(rows)
-        states, controls, following = (part[rows] for part in parts)
-        if len(rows):
-            labels = self._violations(following, None if unsafe is None else np.asarray(unsafe)[rows])
-            self.learner.add(states, controls, following, labels)
-            self.learner.fit(tuning.LOG_STEPS, tuning.CAPACITY)
+
+        def read(rows: np.ndarray) -> list[np.ndarray]:
+            before, executed, after = (
+                logs.take(part, rows, count) for part in (observations, actions, next_observations)
+            )
+            return list(self._encode(before, executed, after, len(rows)))
+
+        rows = logs.sample_episodes(read, count)
+        labels = np.zeros(count, dtype=bool) if unsafe is None else np.asarray(unsafe).ravel() > 0
+        states, controls, following = read(rows)
+        finite = logs.finite_rows(states, controls, following)
+        if finite.any():
+            violations = self._violations(following[finite], labels[rows[finite]])
+            self.learner.add(states[finite], controls[finite], following[finite], violations, -np.ones(finite.sum()))
+            # Dangers are rare, so the boundary also learns from those that the sample left out.
+            if self.boundary_source and len(others := logs.thin(np.setdiff1d(np.flatnonzero(labels), rows))):
+                following = read(others)[2]
+                self.learner.add_unsafe(following[logs.finite_rows(following)])
+            self.learner.is_proven = True
+            self.learner.fit(tuning.LOG_STEPS, rechoose=True)
             self._use_fit(afresh=True)
         if self.learner.dynamics.summary is None:
             raise InputError(
-                f"These {len(rows)} finite transitions do not show what the actions do. Log more of them, "
+                f"These {finite.sum()} finite transitions do not show what the actions do. Log more of them, "
                 "with some random noise in the actions."
             )
         if self.planner is None:
@@ -276,23 +336,25 @@ class Shield:
 
     def transitions(self) -> tuple[Any, np.ndarray, Any]:
         """A copy of the stored observations, actions and next observations, as :meth:`fit` takes them."""
-        n, rows = self.observations.size, self.learner.memory.rows[:, :-1]
-        actions = np.array([self.actions.decode(control) for control in rows[:, n:-n]])
-        return self.observations.stack(rows[:, :n].copy()), actions, self.observations.stack(rows[:, -n:].copy())
+        states, controls, following = self.learner.split(self.learner.episodes())
+        actions = np.array([self.actions.decode(control) for control in controls])
+        return self.observations.stack(states.copy()), actions, self.observations.stack(following.copy())
 
     def predict(self, obs: Any, action: Any) -> Any:
-        """The next observation according to the slow model."""
+        """The slow model's next observation. It uses the history so far if ``obs`` is the last one observed."""
         if self.learner.dynamics.summary is None and self.options.model is None:
             raise InputError("The shield's model is not fitted yet. Call `fit`, or let it `observe` more steps.")
-        following = self.learner.dynamics.predict(self.observations.encode(obs, 1), self.actions.encode(action, 1))
+        state = self.residuals.peek(self.observations.encode(obs, 1))
+        following = self.learner.dynamics.predict(state, self.actions.encode(action, 1))
         return self.observations.decode(following)[0]
 
     def reset(self, env: int = 0, *, residual: bool = False) -> None:
-        """Drop the backup plan, as at the start of an episode.
+        """Drop the history and the backup plan, at the start of an episode.
 
         :param env: which of the ``n_envs`` systems
         :param residual: also drop what was tracked about the model's recent errors
         """
+        self.residuals.begin_episode(env)
         if self.planner is not None:
             self.planner.forget(env)
         if residual:
@@ -300,19 +362,25 @@ class Shield:
 
     def _use_fit(self, afresh: bool) -> None:
         """Derive the planner from the present model and boundary."""
-        summary, boundary = self.learner.dynamics.summary, self.learner.boundary
+        summary, constraint = self.learner.dynamics.summary, self.learner.safe_set
         if summary is None:
             self.planner = None
             return
-        self.residuals.use_fit(summary)
+        if self.residuals.dynamics is not self.learner.dynamics:
+            self.residuals, afresh = self._blank_residuals(self.learner), True
+        self.residuals.use_fit()
         if afresh:
             self.residuals.clear()
-        constraint = self.source if isinstance(self.source, GivenConstraint) else boundary
-        if constraint is None or (boundary is not None and not boundary.is_fitted):
+        if constraint is None or (self.options.model is None and summary.evidence.max() < tuning.SIGNIFICANT):
             self.planner = None
             return
+        self._probation = None if self.learner.is_proven else Sharpness(self.learner.dynamics, summary, constraint)
+        if self._probation is not None and not self._probation.holds_for(summary.error):
+            self._probation, self._sharp_steps = None, 0
         lookahead = choose_lookahead(self.learner.dynamics, summary, constraint, self.actions, self.options)
-        planner = Planner(self.learner.dynamics, constraint, self.residuals, lookahead, self.actions, self.options)
+        planner = Planner(
+            self.learner.dynamics, summary, constraint, self.residuals, lookahead, self.actions, self.options
+        )
         if self.planner is not None and not afresh:
             planner.inherit(self.planner)
         self.planner = planner
@@ -321,7 +389,7 @@ class Shield:
         """The settings and all that has been learned, in the format of :meth:`save`."""
         arrays = {**self.learner.get_arrays(), "residuals": self.residuals.get_arrays()}
         summary = self.learner.dynamics.summary
-        probes = summary.anchors if summary else self.learner.memory.rows[:32, : self.observations.size]
+        probes = (summary.anchors if summary else self.learner.memory.rows[:32])[:, : self.observations.size]
         if isinstance(self.source, GivenConstraint) and len(probes):
             arrays["probes"] = {"states": probes, "values": self.source.values(probes)}
         return storage.pack([storage.Snapshot(self._settings(), arrays)])
@@ -335,7 +403,7 @@ class Shield:
         If ``state`` holds the separate shields of several envs, their data is pooled and the model refitted.
         """
         snapshots, own = storage.unpack(state), self._settings()
-        learner, residuals = self._blank_state()
+        learner = self._blank_learner()
         try:
             for snapshot in snapshots:
                 settings.check_spaces(snapshot.settings, self.observations.space, self.actions.space)
@@ -346,16 +414,23 @@ class Shield:
                     )
             first, *others = (snapshot.arrays for snapshot in snapshots)
             learner.set_arrays(first)
-            residuals.set_arrays(first["residuals"])
+            residuals = self._blank_residuals(learner)
+            # The plain rule drops a saved history, and with it the errors that were tracked.
+            same_model = residuals.offsets.shape[1:] == first["residuals"]["offsets"].shape[1:]
+            if same_model:
+                residuals.set_arrays(first["residuals"])
             for arrays in others:
                 learner.absorb(arrays)
         except (KeyError, TypeError) as error:
             raise storage.damaged(error) from error
         pooled = bool(others) and learner.memory.count > 0
         if pooled:
-            learner.fit(tuning.LOG_STEPS // 4, tuning.CAPACITY)
+            learner.fit(tuning.LOG_STEPS // 4, rechoose=True)
         self.learner, self.residuals, self.planner = learner, residuals, None
-        self._use_fit(afresh=pooled)
+        self._sharp_steps, self._watch = 0, Watch()
+        self._use_fit(afresh=pooled or not same_model)
+        for env in self._envs:
+            self.reset(env)
 
     @classmethod
     def from_state(cls, state: bytes, constraint: Any = None, **options: Any) -> "Shield":

@@ -27,6 +27,7 @@ class ShieldOptions:
     :param fallback: an action, or ``fallback(obs) -> action``, for when nothing is predicted safe
     :param residual_floor: σ_r in the plain rule's r = min(d / (σ_r + EMA[d]), r_max)
     :param max_ratio: r_max in the same formula
+    :param headroom: the unannounced push, as a share of the largest action, that it keeps room for
     """
 
     horizon: int | None = None
@@ -36,6 +37,7 @@ class ShieldOptions:
     fallback: Any = None
     residual_floor: float = 1e-3
     max_ratio: float = 3.0
+    headroom: float = 0.2
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "ShieldOptions":
@@ -57,6 +59,7 @@ class ShieldOptions:
         if self.kappa is None:
             self.kappa = 0.1 if self.margin == "ratio" else 4.0
         self.kappa = _non_negative("kappa", self.kappa)
+        self.headroom = _non_negative("headroom", self.headroom)
         self.residual_floor = _non_negative("residual_floor", self.residual_floor)
         self.max_ratio = _non_negative("max_ratio", self.max_ratio)
         if self.model is not None:

@@ -11,20 +11,23 @@ from gymnasium import spaces
 
 from sb3_constraints.core.errors import InputError
 
-MAX_OBSERVATION_SIZE = 128  # the time of a step grows with its square
+MAX_OBSERVATION_SIZE = 512  # the time of a step grows with its square
 MAX_ACTION_SIZE = 32
 
 
 class ObservationCodec:
-    """Flattens a Box, or a Dict of Boxes, to a *state* vector.
+    """Flattens a Box, or a Dict or Tuple of Boxes, to a vector.
 
     :param space: the observation space
     """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self.is_dict = isinstance(space, spaces.Dict)
+        self.has_parts = isinstance(space, spaces.Dict | spaces.Tuple)
+        self._is_tuple = isinstance(space, spaces.Tuple)
         parts = dict(sorted(space.spaces.items())) if isinstance(space, spaces.Dict) else {"": space}
+        if isinstance(space, spaces.Tuple):
+            parts = {str(index): part for index, part in enumerate(space.spaces)}
         self.boxes = {key: _vector_box(key, part) for key, part in parts.items()}
         self.slices: dict[str, slice] = {}
         self.size = 0
@@ -42,10 +45,11 @@ class ObservationCodec:
     def encode(self, obs: Any, count: int) -> np.ndarray:
         """Copy ``count`` stacked observations, or a single one, to an array of shape ``(count, size)``."""
         try:
-            if self.is_dict:
-                obs = np.concatenate([np.reshape(obs[key], (count, -1)) for key in self.boxes], axis=1)
+            if self.has_parts:
+                parts = obs if self._is_tuple else [obs[key] for key in self.boxes]
+                obs = np.concatenate([np.reshape(part, (count, -1)) for part in parts], axis=1)
             states = np.array(obs, dtype=float, order="C")
-            if count > 1 and not self.is_dict and len(states) != count:
+            if count > 1 and not self.has_parts and len(states) != count:
                 raise ValueError(f"got {len(states)}")
             return states.reshape(count, self.size)
         except (ValueError, TypeError, KeyError, IndexError) as error:
@@ -53,22 +57,22 @@ class ObservationCodec:
 
     def decode(self, states: np.ndarray) -> Any:
         """A sequence with one float64 observation for each row of ``states``."""
-        if not self.is_dict:
+        if not self.has_parts:
             return states.reshape(len(states), *self.boxes[""].shape)
         parts = self.stack(states)
-        return [dict(zip(parts, row)) for row in zip(*parts.values())]
+        return list(zip(*parts)) if self._is_tuple else [dict(zip(parts, row)) for row in zip(*parts.values())]
 
     def stack(self, states: np.ndarray) -> Any:
         """The inverse of :meth:`encode`: observations stacked along their first axis, as a VecEnv has them."""
         parts = {key: states[:, self.slices[key]].reshape(len(states), *box.shape) for key, box in self.boxes.items()}
-        return parts if self.is_dict else parts[""]
+        return tuple(parts.values()) if self._is_tuple else parts if self.has_parts else parts[""]
 
 
 def _vector_box(key: str, space: spaces.Space) -> spaces.Box:
     where = f"Observation {key!r}" if key else "The observation"
     if not isinstance(space, spaces.Box):
         raise InputError(
-            f"{where} is {space}, but the shield models Box observations and flat Dicts of them. "
+            f"{where} is {space}, but the shield models Box observations and flat Dicts and Tuples of them. "
             "Convert it first, for example with gymnasium.wrappers.FlattenObservation."
         )
     if len(space.shape) > 2 or (len(space.shape) == 2 and space.dtype == np.uint8):
@@ -192,6 +196,8 @@ def describe_space(space: spaces.Space) -> dict[str, Any]:
     """A supported space as plain data, for JSON."""
     if isinstance(space, spaces.Dict):
         return {"parts": {key: describe_space(part) for key, part in space.spaces.items()}}
+    if isinstance(space, spaces.Tuple):
+        return {"items": [describe_space(part) for part in space.spaces]}
     if isinstance(space, spaces.Box):
         return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": str(space.dtype)}
     if isinstance(space, spaces.Discrete):
@@ -203,6 +209,8 @@ def build_space(description: Mapping[str, Any]) -> spaces.Space:
     """The inverse of :func:`describe_space`."""
     if "parts" in description:
         return spaces.Dict({key: build_space(part) for key, part in description["parts"].items()})
+    if "items" in description:
+        return spaces.Tuple(map(build_space, description["items"]))
     if "n" in description:
         dtype = {} if description.get("dtype", "int64") == "int64" else {"dtype": description["dtype"]}
         return spaces.Discrete(description["n"], start=description["start"], **dtype)  # Gymnasium 1.1 has no dtype

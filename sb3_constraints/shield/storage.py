@@ -9,9 +9,10 @@ import numpy as np
 
 from sb3_constraints.core.errors import InputError, UserError
 from sb3_constraints.core.files import check_format
+from sb3_constraints.shield.model.memory import Memory, ellipsoid_around, trim_outliers
 
 FORMAT = "sb3-constraints shield"
-VERSION = 1
+VERSION = 2
 
 
 class ShieldStateError(UserError, RuntimeError):
@@ -59,11 +60,31 @@ def unpack(state: bytes) -> list[Snapshot]:
                 for branch in branches:
                     node = node.setdefault(branch, {})
                 node[leaf] = archive[path]
-        return [Snapshot(settings, trees[str(index)]) for index, settings in enumerate(header["shields"])]
+        snapshots = [Snapshot(settings, trees[str(index)]) for index, settings in enumerate(header["shields"])]
+        return [_from_format_1(each) for each in snapshots] if header["version"] == 1 else snapshots
     except InputError as error:
         raise ShieldStateError(str(error)) from None
     except Exception as error:  # zipfile and NumPy report damage under a dozen types
         raise damaged(error) from error
+
+
+def _from_format_1(snapshot: Snapshot) -> Snapshot:
+    """Format 1 had no history, so its model is one that needs none, and it overruled a policy as soon as it could."""
+    settings, arrays = snapshot
+    (n_envs, n), count = arrays["residuals"]["levels"].shape, int(arrays["memory"]["count"])
+    rows, envs = arrays["memory"]["rows"], Memory(1)
+    envs.add(np.arange(count)[:, None] % n_envs)  # the envs took turns
+    arrays["memory"]["rows"] = np.hstack([rows, envs.rows])
+    summary = arrays.get("dynamics", {}).get("summary")
+    arrays["clock"] = np.r_[arrays["clock"], 0, summary is not None or settings["options"]["model"] is not None]
+    if summary is not None:
+        spread, m = summary["spread"], len(summary["trim"])
+        summary["slopes"] = summary["slopes"] * spread[:, None] / np.r_[spread, np.ones(m)]
+        summary.update(timing=np.ones((m, n)), excitation=np.ones(m), evidence=np.full(n, np.inf))
+        summary["coverage"] = np.zeros((n + m, n + m + 1))
+        if settings["options"]["model"] is None:
+            summary["coverage"] = ellipsoid_around(trim_outliers(rows[:, :n])[0], rows[:, n : n + m])
+    return snapshot
 
 
 def damaged(error: Exception) -> ShieldStateError:

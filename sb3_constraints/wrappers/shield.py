@@ -14,7 +14,7 @@ from sb3_constraints.wrappers.shielded import ALREADY_SHIELDED, NORMALIZED_INSID
 class ResidualShieldWrapper(Shielded, gym.Wrapper, RecordConstructorArgs):
     """Learns the env's dynamics, and corrects any action that is predicted to lead out of the safe set.
 
-    :param env: an env with Box or Dict observations, and Box or Discrete actions
+    :param env: an env with Box, Dict or Tuple observations, and Box or Discrete actions
     :param constraint: ``Bounds`` or a mapping, a function ``h(obs)`` (≤ 0 is safe) or its dotted path, or a list of
         these. Omitted, the boundary is learned from ``info["cost"]``; ``"termination"`` learns it from terminations
     :param options: see :class:`~sb3_constraints.shield.options.ShieldOptions`
@@ -59,4 +59,6 @@ class ResidualShieldWrapper(Shielded, gym.Wrapper, RecordConstructorArgs):
 
 def _copy(obs: Any) -> Any:
     """Some envs return the same array at every step."""
+    if isinstance(obs, tuple):
+        return tuple(map(np.array, obs))
     return {key: np.array(part) for key, part in obs.items()} if isinstance(obs, dict) else np.array(obs)

@@ -10,10 +10,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.shield.storage import ShieldStateError, pack, unpack
+from sb3_constraints.wrappers.layers import any_wrapper, vec_layers
 from sb3_constraints.wrappers.shielded import Shielded, venv_has
 
 if TYPE_CHECKING:
@@ -22,10 +23,7 @@ if TYPE_CHECKING:
 
 def _shields(venv: VecEnv) -> list[Callable[..., Any]]:
     """For each shield wrapper in the stack, a function that calls a method of :class:`Shielded` on it by name."""
-    layer = venv
-    while isinstance(layer, VecEnvWrapper) and not isinstance(layer, Shielded):
-        layer = layer.venv
-    if isinstance(layer, Shielded):
+    if layer := next((layer for layer in vec_layers(venv) if isinstance(layer, Shielded)), None):
         return [lambda method, *arguments: getattr(layer, method)(*arguments)]
 
     def call(env: int, method: str, *arguments: Any) -> Any:
@@ -114,18 +112,13 @@ def frozen_shield(venv: VecEnv) -> Iterator[None]:
             call("swap_shield_training", training)
 
 
-class _AddsMasksOutside(type):
-    def __instancecheck__(cls, layer: Any) -> bool:
-        return hasattr(layer, "action_masks") and layer.has_wrapper_attr("read_shield")
-
-
-class _MasksOutsideShield(gym.Wrapper, metaclass=_AddsMasksOutside):
-    """For ``env_is_wrapped``, the one query that visits every layer: any wrapper that masks around a shield."""
+def _masks_around_a_shield(wrapper: gym.Wrapper) -> bool:
+    return hasattr(wrapper, "action_masks") and wrapper.has_wrapper_attr("read_shield")
 
 
 def check_shield_sees_masks(venv: VecEnv) -> None:
     """Raise a ValueError if the policy gets action masks that a shield cannot see, and so might disobey."""
-    if venv_has(venv, "read_shield") and any(venv.env_is_wrapped(_MasksOutsideShield)):
+    if venv_has(venv, "read_shield") and any(any_wrapper(venv, _masks_around_a_shield)):
         raise InputError(
             "The action masks come from a wrapper outside the shield, so the shield could pick a masked action. "
             "Swap them, as in ResidualShieldWrapper(ActionMasker(env, mask_fn), ...), or use VecResidualShield."

@@ -8,8 +8,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.infos import RESET_STEP
 from sb3_constraints.shield.engine import FilterResult, Shield
 from sb3_constraints.wrappers.shielded import ALREADY_SHIELDED, NORMALIZED_INSIDE, Shielded, venv_has
+from sb3_constraints.wrappers.vector_adapter import parts
 
 
 class VecResidualShield(Shielded, VecEnvWrapper):
@@ -33,6 +35,7 @@ class VecResidualShield(Shielded, VecEnvWrapper):
         self._obs: Any = None
         self._results: list[FilterResult] = []
         self._seeded = False
+        self._resets_at_once = True
 
     def seed(self, seed: int | None = None) -> Any:
         self._seeded = True
@@ -61,17 +64,28 @@ class VecResidualShield(Shielded, VecEnvWrapper):
         obs, rewards, dones, infos = self.venv.step_wait()
         infos = list(infos)  # a lazy sequence would build each dict twice
         following: Any = deepcopy(obs)
-        ended = dones.tolist()
-        unsafe = []
-        for env, info in enumerate(infos):
-            unsafe.append(self._is_unsafe(info, ended[env] and not info.get("TimeLimit.truncated", False)))
-            if ended[env]:  # `obs` already belongs to the next episode
-                self.shield.reset(env)
-                if isinstance(following, dict):
-                    for key, part in following.items():
-                        part[env] = info["terminal_observation"][key]
-                else:
-                    following[env] = info["terminal_observation"]
-        violations = self.shield.observe_batch(self._obs, self._executed, following, unsafe)
-        self._obs = deepcopy(obs) if any(ended) else following
+        ended, unseen = np.flatnonzero(dones).tolist(), []
+        # Some simulators spend a step on each reset, and ignore its action.
+        resets = [env for env, info in enumerate(infos) if info.get(RESET_STEP)]
+        self._resets_at_once &= not resets
+        for env in ended:  # `obs` already belongs to the next episode
+            last = infos[env].get("terminal_observation")
+            if last is None or self._is_a_first_observation(last, obs, env):
+                unseen.append(env)
+                continue
+            for key, part in parts(last).items():
+                parts(following)[key][env] = part
+        terminated = (done and not info.get("TimeLimit.truncated", False) for done, info in zip(dones.tolist(), infos))
+        unsafe = list(map(self._is_unsafe, infos, terminated))
+        violations = self.shield.observe_batch(self._obs, self._executed, following, unsafe, unseen, resets)
+        for env in resets:
+            self._results[env] = FilterResult(self._executed[env], False, 0.0, True, 0.0, 0.0)
+        for env in ended + resets:
+            self.shield.reset(env)
+        self._obs = deepcopy(obs) if ended else following
         return obs, rewards, dones, [self._report(*step) for step in zip(infos, self._results, violations)]
+
+    def _is_a_first_observation(self, last: Any, obs: Any, env: int) -> bool:
+        """Some simulators reset before they report, and give the next episode's first observation as the last."""
+        same = all(np.array_equal(parts(obs)[key][env], part) for key, part in parts(last).items())
+        return same and self._resets_at_once and not self.shield.violates(last)

@@ -43,6 +43,29 @@ class Cart(gym.Env):
         return self.state.copy(), float(self.state[0]), hit and self.ends_at_wall, self.steps >= 60, {"hit": hit}
 
 
+class Flawed(Cart):
+    """The cart with late or sluggish actions, noisy sensors, or no sensor for its speed."""
+
+    def __init__(self, delay=0, lag=0.0, noise=0.0, hidden=False):
+        super().__init__()
+        self.delay, self.lag, self.noise, self.seen = delay, lag, noise, 2 - hidden
+        self.observation_space = spaces.Box(-np.inf, np.inf, (self.seen,), np.float64)
+
+    def read(self):
+        return (self.state + self.np_random.normal(0, self.noise, 2))[: self.seen]
+
+    def reset(self, **kwargs):
+        super().reset(**kwargs)
+        self.queue, self.force = [0.0] * self.delay, 0.0
+        return self.read(), {}
+
+    def step(self, action):
+        self.queue.append(float(action[0]))
+        self.force += (1 - self.lag) * (self.queue.pop(0) - self.force)
+        _, reward, terminated, truncated, info = super().step([self.force])
+        return self.read(), reward, terminated, truncated, {**info, "place": self.state[0]}
+
+
 def dict_cart():
     part = spaces.Box(-np.inf, np.inf, (1,), np.float64)
     space = spaces.Dict({"speed": part, "place": part})

@@ -76,7 +76,7 @@ def test_envs_share_the_model_and_keep_their_own_residuals():
     venv.shield.training = False
     venv.unwrapped.envs[1].gain = 0.6
     steps = run(150)
-    residuals = [info["shield_residual"] for info in steps[3]]
+    residuals = np.max([[info["shield_residual"] for info in infos] for infos in steps], axis=0)
     assert residuals[1] > 100 * max(residuals[0], residuals[2])
     assert sum(total(infos, "hit") for infos in steps) == 0
 
@@ -255,7 +255,7 @@ def test_bad_arguments_get_a_clear_error(arguments, message):
         (spaces.Box(0, 255, (8, 8, 3), np.uint8), FORCES, "image"),
         (spaces.Dict({"state": STATES, "camera": spaces.Box(0, 255, (8, 8), np.uint8)}), FORCES, "'camera'.*image"),
         (spaces.Discrete(4), FORCES, "Box observations"),
-        (spaces.Box(0, 1, (129,)), FORCES, "128"),
+        (spaces.Box(0, 1, (513,)), FORCES, "512"),
         (STATES, spaces.MultiDiscrete([2, 2]), "Box and Discrete actions"),
         (STATES, spaces.Box(-np.inf, np.inf, (1,)), "finite action bounds"),
         (STATES, spaces.Discrete(33), "32"),

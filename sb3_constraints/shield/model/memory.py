@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_constraints.shield.tuning import CAPACITY
+from sb3_constraints.shield.tuning import CAPACITY, COVERED, MIN_EXCITATION
 
 _KEPT = CAPACITY // 10
 
@@ -21,6 +21,13 @@ class Memory:
     def rows(self) -> np.ndarray:
         """What is stored, as a view."""
         return self._rows[: self.count]
+
+    def in_order(self) -> np.ndarray:
+        """What is stored, oldest first."""
+        if self.count <= CAPACITY:
+            return self.rows
+        oldest = _KEPT + (self.count - _KEPT) % (CAPACITY - _KEPT)
+        return np.vstack([self._rows[:_KEPT], self._rows[oldest:], self._rows[_KEPT:oldest]])
 
     def add(self, rows: np.ndarray) -> None:
         """Store these rows, in the place of the oldest ones if there is no room."""
@@ -60,3 +67,18 @@ def centre_and_spread(states: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nd
     varies = spread > 1e-12 * np.abs(centre)
     spread = np.where(varies, spread, np.where(centre == 0, 1.0, np.abs(centre)))
     return centre, spread, varies / spread
+
+
+def ellipsoid_around(observations: np.ndarray, controls: np.ndarray) -> np.ndarray:
+    """The map from ``(observation, control, 1)`` that puts what these rows cover into the unit ball.
+
+    What they cover is thin along whatever they never varied.
+    """
+    points = np.hstack([observations, controls])
+    centre, scale = points.mean(axis=0), np.r_[centre_and_spread(observations)[1], np.ones(controls.shape[1])]
+    points = (points - centre) / scale
+    covariance = points.T @ points / len(points) + MIN_EXCITATION**2 * np.eye(len(centre))
+    whitening = np.linalg.inv(np.linalg.cholesky(covariance))
+    radius = np.sqrt(np.square(points @ whitening.T).sum(axis=1).max())
+    whitening /= COVERED * max(radius, 1.0) * scale
+    return np.c_[whitening, -whitening @ centre]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_constraints.shield import tuning
-from sb3_constraints.shield.model.dynamics import Dynamics, Feedback, Summary
+from sb3_constraints.shield.model.dynamics import Dynamics, Feedback
+from sb3_constraints.shield.model.regression import Summary
 from sb3_constraints.shield.options import ShieldOptions
 from sb3_constraints.shield.safe_set.constraints import SafeSet
 from sb3_constraints.shield.spaces import ActionCodec
@@ -15,58 +16,114 @@ class Lookahead(NamedTuple):
     """Settings of the planner. h is checked at the knots, and a planned control is constant between two."""
 
     knots: np.ndarray  # (K,) steps ahead, from 1 to the horizon
+    steerable: np.ndarray  # (p,) the first knot at which an action has had an effect on each h
     feedback: Feedback
-    growth: np.ndarray  # (K, n, n) see assess
+    growth: np.ndarray  # (K, n, n) see planner.assess
     caps: np.ndarray  # (p,) the widest margin
-    standoff: np.ndarray  # (K, p) distance kept even when the model has been right
+    standoff: np.ndarray  # (2, K, p) the least and most distance kept even when the model has been right
+    approach: np.ndarray  # (K,) see planner.assess
     units: np.ndarray  # (p,) amounts of each h that count as equal violations
     spread: np.ndarray  # (n,)
+    pulses: np.ndarray  # (K, n, m) the line's effect of the first control on the observation
+
+
+class _Loop:
+    """The best linear model under the plan's feedback, with states in spreads and each h in depths."""
+
+    def __init__(self, dynamics: Dynamics, summary: Summary, gradients: np.ndarray, length: int) -> None:
+        history, spread = dynamics.history, summary.spread
+        n, size = self.n, self.size = history.n, history.size
+        self._history, self._gradients, self._length = history, gradients, length
+        joint = history.linear_map(summary.slopes) * np.r_[spread, np.ones(len(history.neutral))] / spread[:, None]
+        self.transition, self.influence = joint[:, :size], joint[:, size:]
+        self.injection = history.injection() * spread[:n] / spread[:, None]
+        rows, weight = gradients.reshape(-1, n), np.zeros((size, size))
+        weight[:n, :n] = rows.T @ rows / len(gradients) + 1e-6 * np.eye(n)
+        self.gain = _regulator(self.transition, self.influence, weight)
+        self.closed = self.transition + self.influence @ self.gain
+
+    def response(self, transition: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """How the observation answers to each column of ``start`` at each step ahead, ``(length, n, columns)``."""
+        moves = np.empty((self._length, self.n, start.shape[1]))
+        for step in range(self._length):
+            moves[step], start = start[: self.n], _bounded(transition @ start, step)
+        return moves
+
+    def on_h(self, moves: np.ndarray) -> np.ndarray:
+        """The size of the effect on each h, ``(length, p)``, of a response to each actuator."""
+        return np.sqrt(np.square(self._gradients @ moves[:, None]).sum(axis=3).mean(axis=1))
+
+    def pushed(self) -> np.ndarray:
+        """The response to a lasting push of one full action, which feedback sees only in its effect."""
+        first, n = self._history.first_control, self.n
+        state, unseen = np.zeros((2, self.size, self.influence.shape[1]))
+        moves = np.empty((self._length, n, state.shape[1]))
+        for step in range(self._length):
+            unseen = self.transition[:, first:] @ unseen[first:] + self.influence
+            state = _bounded(self.closed @ state + self.injection @ unseen[:n], step)
+            moves[step] = state[:n]
+        return moves
+
+
+def _bounded(moves: np.ndarray, step: int) -> np.ndarray:
+    """Clipped now and then, so that an unstable model does not overflow."""
+    return moves if step % 8 else moves.clip(-1e6, 1e6)
 
 
 def choose_lookahead(
     dynamics: Dynamics, summary: Summary, constraint: SafeSet, actions: ActionCodec, options: ShieldOptions
 ) -> Lookahead:
     """Derive the planner's settings from the best linear model and from h at some visited states."""
-    n, spread = len(summary.spread), summary.spread
-    values, gradients = constraint.linearize(summary.anchors, spread)
+    n, is_scaled = dynamics.history.n, options.margin == "scaled"
+    spread = summary.spread[:n].copy()
+    values, gradients = constraint.linearize(summary.anchors[:, :n].copy(), spread)
     depths = _depths(values, gradients * summary.step)
     gradients = gradients * spread / depths[:, None]
-
-    transition, influence = np.eye(n) + summary.slopes[:, :n], summary.slopes[:, n:]
-    rows = gradients.reshape(-1, n)
-    gain = _regulator(transition, influence, rows.T @ rows / len(gradients) + 1e-6 * np.eye(n))
-    effects, growth = _responses(
-        transition + influence @ gain, influence, gradients, options.horizon or tuning.LONGEST_HORIZON
+    exposure = np.square(gradients).mean(axis=0).T  # (n, p) from the variance of each entry to that of each h
+    variances = np.square(summary.error / spread)
+    loop = _Loop(
+        dynamics, summary, gradients, max(options.horizon or 0, tuning.LONGEST_HORIZON) + 2 * tuning.CONTROL_LAGS
     )
-    is_scaled = options.margin == "scaled"
-    growth *= options.kappa**2 if is_scaled else 0.0
-    margins = np.sqrt(growth @ np.square(summary.error / spread) @ np.square(gradients).mean(axis=0).T)
+
+    free = loop.response(loop.transition, loop.influence)
+    pulses = loop.on_h(free)
+    dead_times = _dead_times(
+        loop.on_h(free.cumsum(axis=0)), np.sqrt(variances @ exposure), tuning.CONTROL_LAGS * bool(dynamics.history.keys)
+    )
+    effects = loop.on_h(loop.response(loop.closed, loop.influence))
+    growth = np.square(loop.response(loop.closed, loop.injection)).cumsum(axis=0) * options.kappa**2 * is_scaled
     energy = np.square(effects).cumsum(axis=0)
-    settled = 1 + int((energy < 0.99 * energy[-1]).sum(axis=0).max())  # steps until an action has had its effect
-    horizon = options.horizon or min(2 * settled + 4, _trusted_steps(margins, dynamics, summary, actions))
-    knots, effects = _knots(horizon), effects[:horizon]
+    dead_time = int(dead_times.min())
+    settled = 1 + int((energy < 0.99 * energy[-1]).sum(axis=0).max()) - dead_time  # steps that an action's effect takes
+    trusted = _trusted_steps(np.sqrt(growth @ variances @ exposure), dynamics, summary, actions)
+    horizon = options.horizon or dead_time + max(min(2 * settled + 4, trusted, tuning.LONGEST_HORIZON), 1)
+    knots = _knots(horizon, dead_time)
 
-    # 1 where an action's effect on h goes on growing, as a force's does on a position; 0 where it acts at once.
-    first, second = (np.square(gradients @ effect).sum(axis=(0, 2)) for effect in (influence, transition @ influence))
-    delays = ((np.sqrt(second / np.maximum(first, 1e-30)) - 1.05) / 0.2).clip(0.0, 1.0)
-    # With a delay, momentum could carry a plan out just after its end, above all if the horizon is cut short.
-    standoff = np.interp(settled / horizon, (0.5, 1.0), tuning.FUNNEL) * np.outer(
-        np.square(np.arange(horizon) / horizon), delays
-    )
+    # 1 where an action's effect on h is late or goes on growing, as a force's on a position; 0 where it acts at once.
+    inertia = np.maximum((pulses[1] / np.maximum(pulses[0], 1e-15) - 1.05) / 0.2, dead_times).clip(0.0, 1.0)
+    # With inertia, momentum could carry a plan out just after its end, above all if the horizon is cut short.
+    funnel = np.interp(settled / horizon, (0.5, 1.0), tuning.FUNNEL) * np.square((knots - 1) / horizon)
+    standoff = np.tile(np.outer(funnel, inertia), (2, 1, 1))
+    # A push acts until it is seen and the answer has arrived, and what must be estimated is seen later.
+    windows = dead_times + 1 + (inertia > 0.5) * (1 + tuning.ESTIMATION_STEPS * bool(dynamics.history.keys))
+    gain_error = min(tuning.GAIN_ERROR * options.headroom, 1.0)
     if is_scaled:
-        # A sudden change in the actuators acts for two steps before the correction has measured it.
-        two_steps = effects + np.vstack([0 * effects[:1], effects[:-1]])
-        standoff += tuning.CLEARANCE + tuning.ACTUATOR_ERROR * np.maximum.accumulate(two_steps)
+        room = _room_for_push(loop, dead_times, windows, knots)
+        standoff[0] += options.headroom * np.hypot(room * np.sqrt(actions.size), tuning.CLEARANCE)
+        standoff[1] += options.headroom * tuning.CLEARANCE + tuning.APPROACH * gain_error * room
 
-    limits = _plan_limits(summary.trim, actions, knots, delays.max())
+    limits = _plan_limits(summary.trim, actions, knots, inertia.max(), options.headroom)
     return Lookahead(
         knots=knots,
-        feedback=Feedback(np.ascontiguousarray(gain / spread), limits, actions.is_discrete),
+        steerable=np.searchsorted(knots, dead_times + 1).clip(max=len(knots) - 1),
+        feedback=Feedback(np.ascontiguousarray(loop.gain / summary.spread), limits, actions.is_discrete),
         growth=growth[knots - 1] * np.square(spread[:, None] / spread),
         caps=tuning.WIDEST_MARGIN * depths,
-        standoff=np.minimum(standoff[knots - 1], tuning.WIDEST_STANDOFF) * depths,
-        units=effects.sum(axis=0).clip(1e-3, 1.0) * depths,
+        standoff=np.minimum(standoff, tuning.WIDEST_STANDOFF) * depths,
+        approach=np.maximum(tuning.CREEP ** (knots * windows.min()), gain_error / (1 + gain_error)),
+        units=effects[:horizon].sum(axis=0).clip(1e-3, 1.0) * depths,
         spread=spread,
+        pulses=free[knots - 1] * spread[:, None],
     )
 
 
@@ -79,60 +136,73 @@ def _depths(values: np.ndarray, moves: np.ndarray) -> np.ndarray:
     return np.where(depths > 0, depths, 1.0)
 
 
+def _dead_times(step_response: np.ndarray, errors: np.ndarray, longest: int) -> np.ndarray:
+    """For each h, the steps before a full action has moved it by more than a fit could have imagined."""
+    imagined = tuning.NOTICEABLE * errors + tuning.EXACT * step_response[longest]
+    return (np.maximum.accumulate(step_response[:longest]) < imagined).sum(axis=0)
+
+
+def _room_for_push(loop: _Loop, dead_times: np.ndarray, windows: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """How far a push of one full action that lasts ``windows`` steps, carries each h: ``(K, p)``."""
+    pushed = loop.pushed()
+    room = np.zeros((len(pushed), len(windows)))
+    for window in set(windows.tolist()):
+        ended = np.concatenate([0 * pushed[:window], pushed[:-window]])
+        room[:, windows == window] = np.maximum.accumulate(loop.on_h(pushed - ended))[:, windows == window]
+    # A push need not wait in the actuators' queue, so it may come a dead time sooner than an action would.
+    steps = np.maximum(knots[:, None], windows) - 1 + dead_times
+    return np.take_along_axis(room, steps.clip(max=len(room) - 1), axis=0)
+
+
 def _regulator(transition: np.ndarray, influence: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """The gain of a finite-horizon LQR, which exists even where some state cannot be controlled."""
-    cost, effort = weight, tuning.EFFORT * np.eye(influence.shape[1])
-    for _ in range(2 * tuning.LONGEST_HORIZON):
-        pull = influence.T @ cost
-        gain = -np.linalg.solve(effort + pull @ influence, pull @ transition)
-        previous, cost = cost, weight + transition.T @ (cost @ transition + pull.T @ gain)
-        cost = (cost + cost.T) / 2
-        if not 1e-9 < np.abs(cost - previous).max() < 1e10:
+    """The gain of an LQR over 128 steps, which exists even where some state cannot be controlled. By doubling."""
+    power, reach, cost = transition, influence @ influence.T / tuning.EFFORT, weight
+    for _ in range(7):
+        carried, spread = np.hsplit(np.linalg.solve(np.eye(len(cost)) + reach @ cost, np.hstack([power, reach])), 2)
+        added = power.T @ cost @ carried
+        if not 1e-9 < np.abs(added).max() < 1e10:
             break
-    return gain
-
-
-def _responses(
-    closed_loop: np.ndarray, influence: np.ndarray, gradients: np.ndarray, length: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """At each step ahead, under feedback: the effect on h of one full action, ``(length, p)``, and the variance
-    that an error at every step in one entry builds up in another, ``(length, n, n)``."""
-    power, effects, variances = np.eye(len(closed_loop)), [], []
-    for _ in range(length):
-        effects.append(np.square(gradients @ (power @ influence)).sum(axis=2).mean(axis=0))
-        variances.append(np.square(power))
-        power = (closed_loop @ power).clip(-1e6, 1e6)
-    return np.sqrt(effects), np.cumsum(variances, axis=0)
+        power, reach, cost = power @ carried, reach + power @ spread @ power.T, cost + (added + added.T) / 2
+    pull = influence.T @ cost
+    return -np.linalg.solve(tuning.EFFORT * np.eye(len(pull)) + pull @ influence, pull @ transition)
 
 
 def _trusted_steps(margins: np.ndarray, dynamics: Dynamics, summary: Summary, actions: ActionCodec) -> int:
     """How far the model predicts well: until margins get wide, or errors blow up at its least stable anchor."""
-    n = len(summary.spread)
-    states = summary.anchors[:: 1 + n // 16].copy()
-    controls, offset = np.tile(actions.neutral, (len(states), 1)), np.zeros((actions.size + 1, n))
+    history = dynamics.history
+    states = summary.anchors[:: 1 + history.size // 16 + history.size**2 // 500].copy()
+    controls, offset = np.tile(actions.neutral, (len(states), 1)), np.zeros((len(history.actuators) + 1, history.n))
     slopes = dynamics.jacobians(states, controls, offset, np.arange(len(states)))
-    stable = np.log(tuning.LARGEST_GROWTH) / np.log(max(np.abs(np.linalg.eigvals(slopes[:, :, :n])).max(), 1.01))
+    first = history.first_control
+    maps = [history.linear_map(slope - np.eye(*slope.shape))[:first, :first] for slope in slopes]
+    stable = np.log(tuning.LARGEST_GROWTH) / np.log(max(np.abs(np.linalg.eigvals(maps)).max(), 1.01))
     accurate = (margins.max(axis=1) < tuning.WIDEST_MARGIN).sum()
     return int(max(min(accurate, stable), tuning.USEFUL_HORIZON))
 
 
-def _knots(horizon: int) -> np.ndarray:
-    """Every step at first, then ever wider gaps, so that a long horizon costs little."""
+def _knots(horizon: int, dead_time: int) -> np.ndarray:
+    """Ever wider gaps, so that a long horizon costs little. They start again from one step at the dead time."""
     knots = [1]
-    while knots[-1] < horizon:
-        knots.append(min(horizon, max(knots[-1] + 1, round(knots[-1] * tuning.KNOT_RATIO))))
+    while (last := knots[-1]) < horizon:
+        gap = (
+            round((tuning.KNOT_RATIO - 1) * (last - dead_time)) if last > dead_time else min(last, dead_time + 1 - last)
+        )
+        knots.append(min(horizon, last + max(gap, 1)))
     return np.array(knots, dtype=np.int64)
 
 
-def _plan_limits(trim: np.ndarray, actions: ActionCodec, knots: np.ndarray, delay: float) -> np.ndarray:
+def _plan_limits(
+    trim: np.ndarray, actions: ActionCodec, knots: np.ndarray, inertia: float, headroom: float
+) -> np.ndarray:
     """The lowest and highest control at each step, ``(H, 2, m)``. The first step may use the whole range.
 
-    Later ones reach part of the way out from no action, and from the ``trim`` that holds the system still. With a
-    delay, braking takes the whole horizon, and so needs its reserve all the way.
+    Later ones reach part of the way out from no action, and from the ``trim`` that holds the system still. With
+    inertia, braking takes the whole horizon, and so needs its reserve all the way.
     """
     starts = np.r_[0, knots][np.searchsorted(knots, np.arange(knots[-1]), side="right")]
-    near_and_far = delay * np.array(tuning.SHARE_IF_DELAYED) + (1 - delay) * np.array(tuning.SHARE_IF_DIRECT)
-    share = np.interp(starts / knots[-1], (0.15, 0.6), near_and_far)[:, None]
+    reserves = inertia * np.array(tuning.RESERVE_IF_INERT) + (1 - inertia) * np.array(tuning.RESERVE_IF_DIRECT)
+    reserves = (reserves * (tuning.STEADY_RESERVE + (1 - tuning.STEADY_RESERVE) * headroom / 0.2)).clip(max=0.8)
+    share = 1 - np.interp(starts / knots[-1], (0.15, 0.6), reserves)[:, None]
     share[0] = 1.0
     centres = np.array([actions.neutral, trim.clip(actions.low, actions.high)])
     low = (1 - share) * centres.min(axis=0) + share * actions.low

@@ -10,6 +10,7 @@ from sb3_constraints.networks.compiling import compiled
 from sb3_constraints.networks.layers import Array
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Dynamics
+from sb3_constraints.shield.model.regression import Summary
 from sb3_constraints.shield.model.residual import Residuals
 from sb3_constraints.shield.options import ShieldOptions
 from sb3_constraints.shield.planning.lookahead import Lookahead
@@ -24,6 +25,7 @@ class Decision(NamedTuple):
     control: np.ndarray | None  # None: the proposal stands
     feasible: bool
     margin: float
+    covered: bool = True  # whether the model's data covers the observation and the action
 
 
 UNKNOWN = Decision(None, False, 0.0)
@@ -44,6 +46,7 @@ class Planner:
     """A predictive safety filter. With a horizon of 1 it is the plain projection.
 
     :param dynamics: the fitted model
+    :param summary: what its fit showed
     :param constraint: the safe set
     :param residuals: each env's model correction and error level
     :param lookahead: the settings that follow from the model
@@ -54,6 +57,7 @@ class Planner:
     def __init__(
         self,
         dynamics: Dynamics,
+        summary: Summary,
         constraint: SafeSet,
         residuals: Residuals,
         lookahead: Lookahead,
@@ -64,8 +68,11 @@ class Planner:
         self.lookahead, self._actions, self._options = lookahead, actions, options
         knots, n_envs, p = lookahead.knots, len(residuals.levels), len(lookahead.units)
         self.horizon = int(knots[-1])
-        self.states = np.zeros((n_envs, self.horizon + 1, len(lookahead.spread)))
+        self.states = np.zeros((n_envs, self.horizon + 1, dynamics.history.size))
         self.controls = np.zeros((n_envs, self.horizon, actions.size))
+        self._n, self._coverage = dynamics.history.n, summary.coverage
+        self._present = np.zeros((n_envs, p))  # h now
+        self._distances = np.zeros(n_envs)
         self._without_plan = set(range(n_envs))
         self._middles = (np.r_[0, knots[:-1]] + knots - 1) // 2
         self._fixed_margins = np.zeros((n_envs, p))
@@ -75,7 +82,9 @@ class Planner:
             self._fixed_margins[:] = options.margin
         # The plain rule measures a correction in the action's own units, the default in shares of each range.
         weights = np.square(actions.half_range / actions.half_range.max())
-        self._projection = Projection(lookahead, actions, weights if options.margin == "ratio" else weights**0)
+        self._projection = Projection(
+            lookahead, dynamics.history, actions, weights if options.margin == "ratio" else weights**0
+        )
 
     def forget(self, env: int) -> None:
         """Drop an env's plan."""
@@ -92,7 +101,7 @@ class Planner:
         if env in self._without_plan or self.horizon == 1:
             return None
         states, controls = self.states[env : env + 1], self.controls[env : env + 1]
-        advance(states, controls, states[:, 1].copy(), controls[:, 1].copy())
+        shift_plans(states, controls, states[:, 1].copy(), controls[:, 1].copy())
         return controls[0, 0].copy()
 
     def decide(
@@ -105,18 +114,36 @@ class Planner:
                 self._without_plan.remove(env)
         if self._options.margin == "ratio":
             np.multiply(self._residuals.ratios[:, None], self._options.kappa, self._fixed_margins)
-        advance(self.states[envs], self.controls[envs], states, proposals)
+        shift_plans(self.states[envs], self.controls[envs], states, proposals)
+        self._present[envs] = self._constraint.values(states[:, : self._n])
         excess, gradients, verdicts = self._forecast_batch(envs)
         decisions, n_knots = [], len(self._middles)
-        for row, (_, _, margin, violation) in enumerate(verdicts):
+        for row, (_, exposed, margin, violation) in enumerate(verdicts):
             if violation == 0:
-                decisions.append(Decision(None, True, margin))
+                decisions.append(Decision(None, exposed <= 0, margin))
                 continue
             own = slice(row * n_knots, (row + 1) * n_knots)
             forecast = _Forecast(excess[own], gradients[own] if len(gradients) > 1 else gradients, *verdicts[row])
             mask = None if masks is None else masks[row]
             decisions.append(self._correct(envs.start + row, forecast, proposals[row], mask))
+        if measure_novelty(self._coverage, self.states[envs], self.controls[envs], self._distances) > 1:
+            for row in np.flatnonzero(self._distances[: len(decisions)] > 1).tolist():
+                control = decisions[row].control
+                if control is not None and self._line_objects(envs.start + row, control - proposals[row]):
+                    control = None
+                decisions[row] = Decision(control, False, decisions[row].margin, covered=False)
         return decisions
+
+    def _line_objects(self, env: int, change: np.ndarray) -> bool:
+        """Whether the line says that this change of the action only pushes towards the nearest boundary.
+
+        Outside its data the network may say anything, and so the line, which extrapolates, has a veto there.
+        """
+        lookahead = self.lookahead
+        values, gradients = self._constraint.linearize(self.states[env, :1, : self._n].copy(), lookahead.spread)
+        nearest = (values[0] / lookahead.caps).argmax()
+        effects = lookahead.pulses[lookahead.steerable[nearest] :] @ change @ gradients[0, nearest]
+        return bool(values[0, nearest] > -lookahead.standoff[0, 0, nearest] and (effects > 0).all())
 
     def _correct(self, env: int, forecast: _Forecast, proposal: np.ndarray, mask: np.ndarray | None) -> Decision:
         if math.isfinite(forecast.violation) and self._actions.is_discrete:
@@ -136,15 +163,16 @@ class Planner:
         """Follow these envs' plans in the model. Known ``gradients`` of h spare computing new ones."""
         lookahead, residuals, states = self.lookahead, self._residuals, self.states[envs]
         self._dynamics.roll_out(residuals.offsets[envs], lookahead.feedback, states, self.controls[envs])
-        points = states.take(lookahead.knots, axis=1).reshape(-1, states.shape[2])
+        points = states[:, :, : self._n].take(lookahead.knots, axis=1).reshape(-1, self._n)
         if gradients is None:
             values, gradients = self._constraint.linearize(points, lookahead.spread)
         else:
             values = self._constraint.values(points)
         verdicts = np.empty((len(states), 4))
         assess(
-            values, gradients, residuals.levels[envs], self._fixed_margins[envs],
-            lookahead.growth, lookahead.caps, lookahead.standoff, lookahead.units, verdicts,
+            values, gradients, residuals.levels[envs], self._fixed_margins[envs], self._present[envs],
+            lookahead.steerable, lookahead.growth, lookahead.caps, lookahead.standoff, lookahead.approach,
+            lookahead.units, verdicts,
         )  # fmt: skip
         return values, gradients, verdicts.tolist()
 
@@ -159,7 +187,7 @@ class Planner:
         lookahead, states, controls = self.lookahead, self.states[env], self.controls[env]
         gradients = forecast.gradients
         if relinearize:
-            gradients = self._constraint.linearize(states.take(lookahead.knots, axis=0), lookahead.spread)[1]
+            gradients = self._constraint.linearize(states[lookahead.knots, : self._n], lookahead.spread)[1]
         slopes = self._dynamics.jacobians(states, controls, self._residuals.offsets[env], self._middles)
         return self._projection.improve(states, controls, proposal, slopes, forecast.excess, gradients), gradients
 
@@ -227,7 +255,7 @@ class Planner:
 
 
 @compiled
-def advance(states: Array, controls: Array, first_states: Array, first_controls: Array) -> None:
+def shift_plans(states: Array, controls: Array, first_states: Array, first_controls: Array) -> None:
     """Move each env's plan on by a step, repeating its end, and give it a new start."""
     for env in range(len(states)):
         for step in range(controls.shape[1]):
@@ -239,27 +267,43 @@ def advance(states: Array, controls: Array, first_states: Array, first_controls:
 
 
 @compiled
+def measure_novelty(coverage: Array, states: Array, controls: Array, distances: Array) -> float:
+    """How far out of the data each plan's first observation and control lie; 1 is the edge. Returns the farthest."""
+    m, farthest = controls.shape[2], 0.0
+    n = len(coverage) - m
+    for env in range(len(states)):
+        total = 0.0
+        for i in range(n + m):
+            value = coverage[i, n + m]
+            for j in range(n):
+                value += coverage[i, j] * states[env, 0, j]
+            for j in range(m):
+                value += coverage[i, n + j] * controls[env, 0, j]
+            total += value * value
+        distances[env] = np.sqrt(total)
+        farthest = max(farthest, distances[env])
+    return farthest
+
+
+@compiled
 def assess(
-    values: Array,
-    gradients: Array,
-    levels: Array,
-    fixed_margins: Array,
-    growth: Array,
-    caps: Array,
-    standoff: Array,
-    units: Array,
-    verdicts: Array,
-) -> None:
+    values: Array, gradients: Array, levels: Array, fixed_margins: Array, present: Array, steerable: Array,
+    growth: Array, caps: Array, standoff: Array, approach: Array, units: Array, verdicts: Array,
+) -> None:  # fmt: skip
     """Turn h at the knots, ``values`` of shape ``(envs K, p)``, into the excess (h + margin + standoff) / units.
 
     The margin carries an env's one-step error ``levels`` along the horizon and through the gradient of h:
 
         margin[k, c] = fixed_margins[c] + √(Σ_i (∂h_c / ∂x_i)² Σ_j growth[k, i, j] levels[j]²)
 
-    The root never narrows along the horizon, and widens no further than ``caps``. Each env's row of ``verdicts``
-    receives the largest excess, the same without the standoff, the widest margin, and the sum of squared violations.
+    The root never narrows along the horizon, and widens no further than ``caps``. The standoff is ``approach`` of the
+    ``present`` distance, kept between ``standoff[0]`` and ``standoff[1]``: a long way is covered with large actions,
+    whose gain may have changed. Before the first ``steerable`` knot nothing can be done, and the excess is −∞.
+
+    Each env's row of ``verdicts`` receives the largest excess, the same without the standoff and over all knots, the
+    widest margin, and the sum of squared violations.
     """
-    n_knots, p = standoff.shape
+    _, n_knots, p = standoff.shape
     n = levels.shape[1]
     for env in range(len(levels)):
         worst, worst_without_standoff, widest, violation = -np.inf, -np.inf, 0.0, 0.0
@@ -274,11 +318,16 @@ def assess(
                             error = slope * levels[env, j]
                             total += error * error * growth[knot, i, j]
                 carried = max(carried, min(np.sqrt(total), caps[c] if knot else np.inf))
-                margin = fixed_margins[env, c] + carried
-                excess = (values[row, c] + margin + standoff[knot, c]) / units[c]
+                margin, kept = (
+                    fixed_margins[env, c] + carried,
+                    min(-approach[knot] * present[env, c], standoff[1, knot, c]),
+                )
+                kept = max(kept, standoff[0, knot, c])
+                exposed = (values[row, c] + margin) / units[c]
+                excess = -np.inf if knot < steerable[c] else exposed + kept / units[c]
                 values[row, c] = excess
                 worst, widest = max(worst, excess), max(widest, margin)
-                worst_without_standoff = max(worst_without_standoff, excess - standoff[knot, c] / units[c])
+                worst_without_standoff = max(worst_without_standoff, exposed)
                 violation += 0.0 if excess <= 0 else excess * excess  # NaN shows up here
         verdicts[env, 0], verdicts[env, 1] = worst, worst_without_standoff
         verdicts[env, 2], verdicts[env, 3] = widest, violation

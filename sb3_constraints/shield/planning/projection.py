@@ -6,6 +6,7 @@ import numpy as np
 from sb3_constraints.networks.compiling import compiled
 from sb3_constraints.networks.layers import Array
 from sb3_constraints.shield import tuning
+from sb3_constraints.shield.model.history import History
 from sb3_constraints.shield.planning.lookahead import Lookahead
 from sb3_constraints.shield.spaces import ActionCodec
 
@@ -22,19 +23,20 @@ class Projection:
     A Discrete first action stays as it is, and later controls are shares of the choices.
 
     :param lookahead: the planner's settings
+    :param history: what a state holds
     :param actions: the action space
     :param weights: the weight of each control entry in the norm
     """
 
-    def __init__(self, lookahead: Lookahead, actions: ActionCodec, weights: np.ndarray) -> None:
-        self._lookahead, self._first_is_free = lookahead, not actions.is_discrete
-        (n_knots, p), m, horizon = lookahead.standoff.shape, actions.size, lookahead.knots[-1]
+    def __init__(self, lookahead: Lookahead, history: History, actions: ActionCodec, weights: np.ndarray) -> None:
+        self._lookahead, self._history, self._first_is_free = lookahead, history, not actions.is_discrete
+        (n_knots, p), m, horizon = lookahead.standoff.shape[1:], actions.size, lookahead.knots[-1]
         self._tolerances = np.interp(
             lookahead.knots, (1, max(horizon, 2)), (tuning.FIRST_TOLERANCE, tuning.LAST_TOLERANCE)
         )
         self._negligible = np.inf if actions.is_discrete else tuning.NEGLIGIBLE * (horizon > 1)
         self._reference = np.zeros((n_knots, m))
-        self._moves = np.zeros((horizon + 1, len(lookahead.spread), n_knots * m + 1))
+        self._moves = np.zeros((horizon + 1, history.size, n_knots * m + 1))
 
         later_weights = np.tile(tuning.PLAN_WEIGHT * weights, n_knots - 1)
         slack_weights = np.r_[tuning.FIRST_SLACK_WEIGHT, np.full(n_knots - 1, tuning.LATER_SLACK_WEIGHT)]
@@ -60,7 +62,7 @@ class Projection:
     ) -> float | None:
         """Replace a plan by the solution. Returns the largest slack, or None if the solver fails.
 
-        :param states: the plan's states, ``(H + 1, n)``
+        :param states: the plan's states, ``(H + 1, N)``
         :param controls: the plan's controls, ``(H, m)``
         :param proposal: the first control to stay near
         :param slopes: the model's Jacobian before each knot
@@ -69,7 +71,8 @@ class Projection:
         """
         lookahead, moves, reference, bounds = self._lookahead, self._moves, self._reference, self._bounds
         knots, units, limits = lookahead.knots, lookahead.units, lookahead.feedback.limits
-        condense(slopes, knots, controls, proposal, self._first_is_free, reference, moves)
+        sources, keeps = self._history.sources, self._history.keeps
+        condense(slopes, sources, keeps, knots, controls, proposal, self._first_is_free, reference, moves)
         fill_program(moves, knots, gradients, units, excess, self._tolerances, reference, limits, self._rows, bounds)
         # The weights span ten orders of magnitude, which DAQP's default tolerance takes for a singular system.
         solution, _, status, _ = daqp.solve(
@@ -83,17 +86,19 @@ class Projection:
 
 @compiled
 def condense(
-    slopes: Array, knots: Array, controls: Array, proposal: Array, free: bool, reference: Array, moves: Array
-) -> None:
+    slopes: Array, sources: Array, keeps: Array, knots: Array, controls: Array, proposal: Array, free: bool,
+    reference: Array, moves: Array,
+) -> None:  # fmt: skip
     """How a trajectory moves when the control from knot k − 1 to knot k is held at ``reference[k] + change[k]``.
 
     :param free: whether the first control may change
     :param reference: ``(K, m)``, receives the proposal and then the plan's mean between knots
-    :param moves: ``(H + 1, n, K m + 1)``, receives the map from ``(change, 1)`` to each state's move
+    :param moves: ``(H + 1, N, 1 + K m)``, zero at first, receives the map from ``(1, change)`` to each state's move
     """
-    n, m, constant = moves.shape[1], controls.shape[1], moves.shape[2] - 1
+    n, size, m = slopes.shape[1], moves.shape[1], controls.shape[1]
     start = 0
     for knot in range(len(knots)):
+        own, used, weight = 1 + knot * m, 1 + (knot + 1) * m, 1.0 if free or knot else 0.0
         for j in range(m):
             total = 0.0
             for step in range(start, knots[knot]):
@@ -101,32 +106,41 @@ def condense(
             reference[knot, j] = total / (knots[knot] - start) if knot else proposal[j]
         for step in range(start, knots[knot]):
             for i in range(n):
-                for column in range(constant + 1):
+                for column in range(used):
                     moves[step + 1, i, column] = 0.0
-                for j in range(n):
+                for j in range(size):
                     slope = slopes[knot, i, j]
-                    for column in range(constant + 1):
+                    for column in range(used):
                         moves[step + 1, i, column] += slope * moves[step, j, column]
                 for j in range(m):
-                    slope = slopes[knot, i, n + j]
-                    moves[step + 1, i, knot * m + j] += slope if free or knot else 0.0
-                    moves[step + 1, i, constant] += slope * (reference[knot, j] - controls[step, j])
+                    moves[step + 1, i, own + j] += slopes[knot, i, size + j] * weight
+                    moves[step + 1, i, 0] += slopes[knot, i, size + j] * (reference[knot, j] - controls[step, j])
+            for i in range(n, size):
+                source, keep = sources[i - n], keeps[i - n]
+                if source < size:
+                    for column in range(used):
+                        moves[step + 1, i, column] = (
+                            keep * moves[step, i, column] + (1 - keep) * moves[step, source, column]
+                        )
+                elif source < size + m:
+                    j = source - size
+                    for column in range(used):
+                        moves[step + 1, i, column] = keep * moves[step, i, column]
+                    moves[step + 1, i, own + j] += (1 - keep) * weight
+                    moves[step + 1, i, 0] += (1 - keep) * (reference[knot, j] - controls[step, j])
+                else:
+                    j = source - size - m
+                    for column in range(used):
+                        change = moves[step + 1, j, column] - moves[step, j, column]
+                        moves[step + 1, i, column] = keep * moves[step, i, column] + (1 - keep) * change
         start = knots[knot]
 
 
 @compiled
 def fill_program(
-    moves: Array,
-    knots: Array,
-    gradients: Array,
-    units: Array,
-    excess: Array,
-    tolerances: Array,
-    reference: Array,
-    limits: Array,
-    rows: Array,
-    bounds: Array,
-) -> None:
+    moves: Array, knots: Array, gradients: Array, units: Array, excess: Array, tolerances: Array, reference: Array,
+    limits: Array, rows: Array, bounds: Array,
+) -> None:  # fmt: skip
     """Write the linearised constraints in DAQP's form: ``bounds`` is (lower, upper), on the changes, then the rows."""
     p, m, n_changes = len(units), reference.shape[1], moves.shape[2] - 1
     for knot in range(len(knots)):
@@ -138,12 +152,12 @@ def fill_program(
             row, value = knot * p + c, excess[knot, c] + tolerances[knot]
             for column in range(n_changes):
                 rows[row, column] = 0.0
-            for i in range(moves.shape[1]):
+            for i in range(gradients.shape[2]):
                 slope = gradients[knot % len(gradients), c, i] / units[c]
-                value += slope * moves[step, i, n_changes]
-                for column in range(n_changes):
-                    rows[row, column] += slope * moves[step, i, column]
-            bounds[1, n_changes + row] = -value
+                value += slope * moves[step, i, 0]
+                for column in range(n_changes if slope else 0):
+                    rows[row, column] += slope * moves[step, i, 1 + column]
+            bounds[1, n_changes + row] = min(-value, _UNBOUNDED)
 
 
 @compiled
@@ -163,8 +177,8 @@ def apply_changes(
             change = solution[knot * m + j] if knot or first_change >= negligible else 0.0
             controls[step, j] = reference[knot, j] + change
         for i in range(states.shape[1]):
-            move = moves[step + 1, i, n_changes]
-            for column in range(n_changes):
-                move += moves[step + 1, i, column] * solution[column]
+            move = moves[step + 1, i, 0]
+            for column in range((knot + 1) * m):
+                move += moves[step + 1, i, 1 + column] * solution[column]
             states[step + 1, i] += move
     return slack

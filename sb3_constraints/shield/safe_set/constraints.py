@@ -18,7 +18,8 @@ class Bounds:
     """Limits on observation entries, such as ``Bounds({2: (-6.0, 6.0)})``.
 
     :param limits: ``{index: (low, high)}``, where ``None`` leaves a side open. For a Dict observation, a key is
-        ``"name"`` for all entries of that part, or ``"name[2]"`` or ``("name", 2)`` for one
+        ``"name"`` for all entries of that part, or ``"name[2]"`` or ``("name", 2)`` for one. The parts of a Tuple
+        are named by their places
     """
 
     def __init__(self, limits: Mapping[Any, Sequence[Any]]) -> None:
@@ -39,7 +40,9 @@ class Bounds:
     def rows(self, codec: ObservationCodec) -> Iterator[tuple[int, float, float]]:
         """``(entry, sign, limit)`` for each closed side, where h = sign × (state[entry] − limit)."""
         for name, index, low, high in self.limits:
-            if codec.is_dict:
+            if codec.has_parts and not name and str(index) in codec.slices:  # a whole part of a Tuple
+                name, index = str(index), None
+            if codec.has_parts:
                 check_choice("observation key in Bounds", name or index, codec.slices)
             elif name:
                 raise InputError(f"Bounds has the key {name!r}, but the observation is a Box: use an entry's index.")

@@ -31,16 +31,21 @@ def _cast_address(typing_context: Any, address: Any) -> Any:
     def cast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(float32)(types.int64), cast
+    return types.voidptr(types.int64), cast
 
 
-_pointer: Any = intrinsic(_cast_address)
+pointer: Any = intrinsic(_cast_address)
+
+
+@compiled
+def _at(address: int, shape: Any) -> np.ndarray:
+    return carray(pointer(address), shape, np.float32)
 
 
 @compiled
 def _layer(table: np.ndarray, index: int) -> tuple[np.ndarray, np.ndarray]:
     n_in, n_out = table[index, 0], table[index, 1]
-    return carray(_pointer(table[index, 2]), (n_out, n_in)), carray(_pointer(table[index, 3]), n_out)
+    return _at(table[index, 2], (n_out, n_in)), _at(table[index, 3], n_out)
 
 
 @compiled
@@ -57,12 +62,12 @@ def tanh(x: Any) -> Any:
 @compiled
 def forward(table: np.ndarray, x: np.ndarray, hidden: np.ndarray, output: np.ndarray) -> None:
     """Fill ``output``, and leave the hidden layers' activations one after another in the flat array ``hidden``."""
-    rows, start = len(x), 0
+    rows, start = len(x), types.int64(hidden.ctypes.data)  # an unsigned address plus an offset would be a float
     for index in range(len(table)):
         weight, bias = _layer(table, index)
         n_out, n_in = weight.shape
-        y = output if index == len(table) - 1 else carray(_pointer(hidden.ctypes.data + 4 * start), (rows, n_out))
-        start += y.size
+        y = output if index == len(table) - 1 else _at(start, (rows, n_out))
+        start += 4 * y.size
         if rows <= _FEW_ROWS or n_out == 1:
             for row in range(rows):
                 for unit in range(n_out):
@@ -75,7 +80,7 @@ def forward(table: np.ndarray, x: np.ndarray, hidden: np.ndarray, output: np.nda
             for row in range(rows):
                 for unit in range(n_out):
                     y[row, unit] += bias[unit]
-        flat = carray(_pointer(y.ctypes.data), y.size)
+        flat = _at(types.int64(y.ctypes.data), y.size)
         if table[index, 4] == TANH:
             for k in range(flat.size):
                 flat[k] = tanh(flat[k])
@@ -100,7 +105,7 @@ def backward(
     :param gradient_table: the arrays that receive the parameters' gradients; empty if they are not wanted
     :param x_gradient: receives the input's gradient; empty if it is not wanted
     """
-    rows, end = len(x), hidden.ctypes.data
+    rows, end = len(x), types.int64(hidden.ctypes.data)
     for index in range(1, len(table)):
         end += 4 * rows * table[index, 0]
     spare = end
@@ -108,7 +113,7 @@ def backward(
         weight, _ = _layer(table, index)
         n_out, n_in = weight.shape
         end -= 4 * rows * n_in
-        inputs = carray(_pointer(end), (rows, n_in)) if index else x
+        inputs = _at(end, (rows, n_in)) if index else x
         if len(gradient_table):
             weight_gradient, bias_gradient = _layer(gradient_table, index)
             np.dot(delta.T, inputs, weight_gradient)
@@ -118,9 +123,9 @@ def backward(
                 for unit in range(n_out):
                     bias_gradient[unit] += delta[row, unit]
         if index or len(x_gradient):
-            np.dot(delta, weight, carray(_pointer(spare), (rows, n_in)) if index else x_gradient)
+            np.dot(delta, weight, _at(spare, (rows, n_in)) if index else x_gradient)
         if index:
-            above, flat = carray(_pointer(spare), inputs.size), carray(_pointer(end), inputs.size)
+            above, flat = _at(spare, inputs.size), _at(end, inputs.size)
             if table[index - 1, 4] == TANH:
                 for k in range(flat.size):
                     flat[k] = above[k] * (float32(1) - flat[k] * flat[k])

@@ -1,30 +1,18 @@
 """A dense layer for one float64 row at a time, for kernels that roll a network out step by step."""
 
-from typing import Any
-
 import numba
 import numpy as np
-from numba.extending import intrinsic
 
 from sb3_constraints.networks.compiling import compiled
+from sb3_constraints.networks.kernels import pointer
 
 Array = np.ndarray
-
-
-def _cast_address(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return numba.types.voidptr(address), generate
-
-
-_pointer: Any = intrinsic(_cast_address)
 
 
 @compiled
 def borrow(array: Array) -> Array:
     """A view of a kernel's contiguous argument whose references are not counted. Counting can double a loop's time."""
-    return numba.carray(_pointer(array.ctypes.data), array.shape, array.dtype)
+    return numba.carray(pointer(array.ctypes.data), array.shape, array.dtype)
 
 
 @compiled

@@ -48,7 +48,7 @@ class Watch:
             if self._uncovered > self._infeasible / 2:
                 cause = "its data never covered these states or actions. Leave `training` on, or `fit` it on wider data"
             elif is_learned:
-                cause = "the learned boundary shuts out too much, so it leaves those steps alone. Give it a constraint"
+                cause = "the learned boundary shuts out too much. Give it a constraint"
             elif residuals.sizes().mean() > tuning.POOR_RESIDUAL:
                 cause = "its model predicts poorly, as with contacts or heavy noise. Give it more sensors, or a `model`"
             else:

@@ -143,7 +143,7 @@ class Shield:
         proposals = self.actions.admissible(asked, masks)
         decisions = self._decide(states, proposals, masks)
         self._take_stock(decisions)
-        if self.learner.boundary is not None and self._watch.doubt > tuning.TROUBLE:
+        if self.learner.boundary is not None and self._watch.doubt > tuning.DOUBT:
             # A learned boundary that can seldom be kept is probably wrong, so the least violation of it is no guide.
             decisions = [each if each.feasible else each._replace(control=None) for each in decisions]
         is_warm = not self.training or (self.planner is not None and bool(self.learner.is_proven or self._sharp_steps))

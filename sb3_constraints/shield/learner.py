@@ -10,6 +10,7 @@ from sb3_constraints.shield.model.dynamics import Dynamics
 from sb3_constraints.shield.model.history import History, Layout
 from sb3_constraints.shield.model.learned import LearnedDynamics
 from sb3_constraints.shield.model.memory import Memory
+from sb3_constraints.shield.model.regression import Summary
 from sb3_constraints.shield.model.selection import choose_layout
 from sb3_constraints.shield.safe_set.boundary import LearnedBoundary
 from sb3_constraints.shield.safe_set.constraints import SafeSet
@@ -107,6 +108,9 @@ class Learner:
                 dynamics = self.memoryless if layout == Layout() else self._blank_model(layout)
         if dynamics is not self.memoryless:
             self._fit_model(dynamics, rows, gradient_steps, sample_size, rng)
+            # The choice only estimated the curves. With contacts, a trained network may need no history after all.
+            if rechoose and _is_worse(dynamics.summary, self.memoryless.summary):
+                dynamics = self.memoryless
         if dynamics.summary is not None:
             self.dynamics = dynamics
             if not self.is_proven and self.safe_set and count >= tuning.WELL_FED:
@@ -175,3 +179,11 @@ class Learner:
             self.dynamics.set_arrays(saved)
         if self.boundary is not None:
             self.boundary.set_arrays(arrays["boundary"])
+
+
+def _is_worse(one: Summary | None, other: Summary | None) -> bool:
+    """Whether one fit has the larger errors, by their geometric mean."""
+    if one is None or other is None:
+        return False
+    floor = tuning.EXACT * other.step + 1e-300
+    return bool(np.log((one.error + floor) / (other.error + floor)).sum() > 0)

@@ -11,7 +11,8 @@ ONLINE_STEPS, LOG_STEPS = 800, 4000  # the most gradient steps in an online refi
 # When it says that it is not protecting
 PATIENCE = 1000  # steps in each stretch that is judged
 TROUBLE = 0.4  # share of them that must be infeasible
-DOUBT_RATE = 0.005  # weight of the newest step in the running share of infeasible ones
+DOUBT = 0.7  # running share of infeasible steps from which a learned boundary is doubted
+DOUBT_RATE = 0.005  # weight of the newest step in that share
 POOR_RESIDUAL = 0.3  # the residual from which the model is blamed
 
 # The slow model
@@ -67,6 +68,7 @@ EFFORT = 0.04  # feedback uses the whole action range on a deviation of √EFFOR
 
 # Caution, in depths
 WIDEST_MARGIN, WIDEST_STANDOFF = 0.5, 0.6
+LEAST_STANDOFF = 0.008  # kept with no headroom too, for errors too slow and small to show in one step
 CLEARANCE = 0.2  # the least room for a push of one full action
 GAIN_ERROR = 2.5  # the error in the actuators' gain that there is room for, in units of the headroom
 APPROACH = 1.4  # how many such errors of a full action the approach begins to slow down at

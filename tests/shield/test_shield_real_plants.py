@@ -193,6 +193,35 @@ def test_it_says_once_why_it_is_not_protecting(obs, cause):
     assert [str(each.message) for each in caught] == [shield.problem] and cause in shield.problem
 
 
+def test_with_no_headroom_a_slow_error_does_not_carry_it_out():
+    class Dragged(Flawed):
+        def step(self, action):
+            self.push = 0.1 * np.sin(2 * self.state[0])
+            return super().step(action)
+
+    env = ResidualShieldWrapper(Dragged(lag=0.8), WALL)
+    drive(env, 1200)
+    infos = drive(frozen(Dragged(lag=0.8), env.shield, headroom=0), 240, policy=lambda env, rng: np.float32([1]))
+    assert 0.96 < max(info["place"] for info in infos) <= 1
+
+
+def test_a_learned_boundary_that_cannot_be_kept_is_left_alone():
+    observations, actions, following = cart_log(1000)
+    shield = Shield(STATES, FORCES).fit(observations, actions, following, unsafe=following[:, 0] > 0.9)
+    doomed = [shield.filter([0.85, 0.9], [1.0]).intervened for _ in range(1000)]
+    assert doomed[0] and not doomed[-1] and "learned boundary" in shield.problem
+    assert shield.filter([0.4, 0.55], [1.0]).feasible
+
+
+@pytest.mark.parametrize("gain", [0.5, 1.5])
+def test_a_pole_stays_up_under_random_actions_when_its_actuator_changes(gain):
+    env = ResidualShieldWrapper(gym.make("CartPole-v1", max_episode_steps=200), {0: (-2.4, 2.4), 2: (-0.2, 0.2)})
+    drive(env, 1500, policy=lambda env, rng: int(rng.integers(2)))
+    env.shield.training = False
+    env.unwrapped.force_mag *= gain
+    assert total(drive(env, 2500, seed=1, policy=lambda env, rng: int(rng.integers(2))), "shield_violation") == 0
+
+
 def test_a_tuple_observation():
     def make():
         part = spaces.Box(-np.inf, np.inf, (1,), np.float64)

@@ -110,6 +110,7 @@ def choose_lookahead(
     if is_scaled:
         room = _room_for_push(loop, dead_times, windows, knots)
         standoff[0] += options.headroom * np.hypot(room * np.sqrt(actions.size), tuning.CLEARANCE)
+        standoff[0] = np.maximum(standoff[0], tuning.LEAST_STANDOFF)
         standoff[1] += options.headroom * tuning.CLEARANCE + tuning.APPROACH * gain_error * room
 
     limits = _plan_limits(summary.trim, actions, knots, inertia.max(), options.headroom)

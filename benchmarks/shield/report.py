@@ -58,11 +58,11 @@ def plants(results: Results) -> None:
     }
     _table(
         ["Plants", "Count", "At most 1% of episodes violate", "Worst", "Return, median", "Least",
-         "Feasible steps that violate, per 1,000", "Safe controller harmed"],
+         "Feasible steps that violate", "Safe controller harmed"],
         (
             [name, len(rows := frame[chosen]), f"{(rows.violating <= 0.01).mean():.1%}", f"{rows.violating.max():.0%}",
              f"{rows['return'].median():.1%}", f"{rows['return'].min():.0%}",
-             f"{1000 * rows.missed.sum() / rows.feasible.sum():.3f}",
+             f"{rows.missed.sum()} of {rows.feasible.sum():,}",
              (rows.safe_violating > rows.safe_violating_bare).sum()]
             for name, chosen in groups.items()
         ),

@@ -103,6 +103,8 @@ class Categorical:
     def evaluate(self, logits: np.ndarray, actions: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, float]:
         """The log-probabilities of ``actions``, and the mean entropy."""
         self._slopes, log_probs = np.empty((2, *logits.shape), np.float32), np.empty(len(logits), np.float32)
+        _shift_logits(logits, self.edges, masks)
+        np.exp(logits, out=self._slopes[1])  # NumPy's is vectorised, and Numba's is not
         return log_probs, _evaluate_categorical(logits, self.edges, masks, actions, log_probs, self._slopes)
 
     def backward(self, weights: np.ndarray, entropy_weight: float) -> np.ndarray:
@@ -111,18 +113,17 @@ class Categorical:
 
 
 @compiled
-def _log_softmax(logits: np.ndarray, masks: np.ndarray, row: int, start: int, end: int) -> None:
-    largest, total = float32(-np.inf), float32(0)
-    for k in range(start, end):
-        if len(masks) and not masks[row, k]:
-            logits[row, k] = _MASKED_LOGIT
-        largest = max(largest, logits[row, k])
-    for k in range(start, end):
-        logits[row, k] -= largest
-        total += np.exp(logits[row, k])
-    log_total = np.log(total)
-    for k in range(start, end):
-        logits[row, k] -= log_total
+def _shift_logits(logits: np.ndarray, edges: np.ndarray, masks: np.ndarray) -> None:
+    """Apply the masks, and make each choice's largest logit 0, so that no exponential overflows."""
+    for row in range(len(logits)):
+        for choice in range(len(edges) - 1):
+            largest = float32(-np.inf)
+            for k in range(edges[choice], edges[choice + 1]):
+                if len(masks) and not masks[row, k]:
+                    logits[row, k] = _MASKED_LOGIT
+                largest = max(largest, logits[row, k])
+            for k in range(edges[choice], edges[choice + 1]):
+                logits[row, k] -= largest
 
 
 @compiled
@@ -136,19 +137,21 @@ def _sample_categorical(
 ) -> None:
     """The option with the largest probability ÷ noise, as in ``torch.multinomial``. Without noise, the likeliest."""
     log_probs.fill(0)
+    _shift_logits(logits, edges, masks)
     drawn = 0
     for choice in range(len(edges) - 1):
         start, end = edges[choice], edges[choice + 1]
         for row in range(len(logits)):
-            _log_softmax(logits, masks, row, start, end)
-            best, best_score = start, float32(-1)
+            best, best_score, total = start, float32(-1), float32(0)
             for k in range(start, end):
-                score = np.exp(logits[row, k]) / (noise[drawn] if len(noise) else float32(1))
+                odds = np.exp(logits[row, k])
+                total += odds
+                score = odds / (noise[drawn] if len(noise) else float32(1))
                 drawn += 1
                 if score > best_score:
                     best, best_score = k, score
             actions[row, choice] = best - start
-            log_probs[row] += logits[row, best]
+            log_probs[row] += logits[row, best] - np.log(total)
 
 
 @compiled
@@ -160,17 +163,18 @@ def _evaluate_categorical(
     log_probs: np.ndarray,
     slopes: np.ndarray,
 ) -> float:
-    """``slopes`` receives the gradients of each row's log-probability and of its entropy."""
+    """``slopes[1]`` holds exp(``logits``). ``slopes`` receives each row's gradients of log-probability and entropy."""
     log_probs.fill(0)
     total_entropy = 0.0
     for row in range(len(logits)):
         for choice in range(len(edges) - 1):
             start, end = edges[choice], edges[choice + 1]
-            _log_softmax(logits, masks, row, start, end)
-            entropy = float32(0)
+            total = slopes[1, row, start:end].sum()
+            entropy, log_total = float32(0), np.log(total)
             for k in range(start, end):
+                logits[row, k] -= log_total
                 allowed, taken = not len(masks) or masks[row, k], actions[row, choice] == k - start
-                slopes[1, row, k] = probability = np.exp(logits[row, k]) if allowed else float32(0)
+                slopes[1, row, k] = probability = slopes[1, row, k] / total if allowed else float32(0)
                 slopes[0, row, k] = float32(allowed and taken) - probability
                 entropy -= probability * logits[row, k]
                 if taken:

@@ -27,7 +27,7 @@ def diagnose(history: Sequence[Update], limit: float) -> str:
         return "settling"
     multipliers, costs, errors, saturated = np.array(history, dtype=float).T
     recent, drift = multipliers[-RECENT:], running_drift(history, limit)
-    if drift > 0 and saturated[-RECENT:].mean() >= 0.8:
+    if min(drift, costs[-3:].mean() - limit) > 0 and saturated[-RECENT:].mean() >= 0.8:
         return "saturated"
     # λ keeps crossing most of its range, and the cost keeps crossing the limit by more than its sampling noise.
     peak = np.quantile(multipliers, 0.9)
@@ -38,8 +38,7 @@ def diagnose(history: Sequence[Update], limit: float) -> str:
         return "slack"
     travel = abs(recent[-1] - recent[0])
     still_moving = travel > 0.05 * recent.mean() and travel > 0.9 * np.abs(np.diff(recent)).sum()
-    over = drift > 0.1 * abs(limit) + 2 * errors[-RECENT:].mean() / np.sqrt(len(recent))
-    return "settling" if still_moving or over else "balanced"
+    return "settling" if still_moving or drift > 0.1 * abs(limit) else "balanced"
 
 
 def _crossings(low: np.ndarray, high: np.ndarray) -> int:

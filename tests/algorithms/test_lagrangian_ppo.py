@@ -221,6 +221,15 @@ def test_entropy_decays_over_its_window_and_is_restored(window, expected):
         EntropyDecayCallback(10_000, 50_000)
 
 
+@pytest.mark.parametrize("reset", [True, False])
+def test_entropy_decays_over_several_calls_as_over_one(reset):
+    model, seen = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=9, ent_coef=0.2, **SMALL), []
+    callbacks = [EntropyDecayCallback(total_timesteps=32 * 6), AtRolloutEnd(lambda _: seen.append(model.ent_coef))]
+    for _ in range(3):
+        model.learn(32 * 2, callbacks, reset_num_timesteps=reset)
+    assert seen == pytest.approx([0.2, 0.2, 0.2, 0.1, 0, 0])
+
+
 def test_with_no_limit_and_no_cost_it_is_ppo_and_says_so_once():
     with pytest.warns(ConstraintWarning, match="unconstrained") as caught:
         ours = LagrangianPPO("MlpPolicy", "CartPole-v1", fast=False, **SMALL).learn(96)

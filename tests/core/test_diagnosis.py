@@ -19,3 +19,12 @@ from sb3_constraints.core.diagnosis import Update, diagnose
 def test_diagnosis_names_each_regime(expected, regime):
     noises = np.random.default_rng(0).normal(size=40)
     assert diagnose([regime(step, noise) for step, noise in enumerate(noises)], 10) == expected
+
+
+def test_a_noisy_cost_far_above_its_limit_is_not_balanced():
+    noises = np.random.default_rng(0).normal(size=40)
+    assert diagnose([Update(2 + 0.1 * noise, 27 + noise, 40, False) for noise in noises], 10) == "settling"
+
+
+def test_a_limit_that_has_just_been_met_is_not_out_of_reach():
+    assert diagnose([Update(100, 20, 1, True)] * 37 + [Update(100, 0, 0, True)] * 3, 10) != "saturated"

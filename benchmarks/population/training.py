@@ -1,0 +1,73 @@
+"""One run on one task of the population."""
+
+import time
+import warnings
+
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from population import tabular
+from population.tasks import DEVELOPMENT, FINAL
+from sb3_constraints import LagrangianPPO, evaluate_constrained_policy
+from sb3_constraints.core.modes import MODES
+
+HALVES = {
+    "development": DEVELOPMENT | {f"tabular-{seed}": tabular.task(seed) for seed in (0, 1)},
+    "final": FINAL | {f"tabular-{seed}": tabular.task(seed) for seed in (10, 11, 12)},
+}
+TASKS = HALVES["development"] | HALVES["final"]
+KINDS = ("sampled", "deterministic")
+
+
+def train(task, seed, **options):
+    """Train once, then run fresh episodes with sampled actions and with deterministic ones."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    task, start = TASKS[task], time.process_time()
+    n_envs, settings = task.shape
+    env = make_vec_env(task.make, n_envs, seed)
+    if task.scales_observations:
+        env = VecNormalize(env, norm_reward=False)
+    model = LagrangianPPO("MlpPolicy", env, cost_limit=task.limits, seed=seed, **settings | options)
+    model.learn(task.steps)
+    env.close()
+    paid = [
+        each.total_cost / (each.total_episodes if MODES[each.mode].needs_episode_ends else model.num_timesteps)
+        for each in model.constraints.values()
+    ]
+    result = {kind: judge(model, task, seed, kind == "deterministic") for kind in KINDS}
+    return result | {
+        "training_cost": rounded(paid),
+        "multipliers": rounded(model.multipliers.values()),
+        "diagnosis": list(model.diagnosis.values()),
+        "seconds": round(time.process_time() - start, 1),
+    }
+
+
+def judge(policy, task, seed, deterministic):
+    if task.tabular:
+        reward, *costs = tabular.exact_totals(policy, task.make(), deterministic)
+    else:
+        env = make_vec_env(task.make, 10, 10_000 + 100 * seed)
+        evaluation = evaluate_constrained_policy(policy, env, task.episodes, deterministic, cost_limit=task.limits)
+        reward, costs = evaluation.mean_reward, list(evaluation.mean_cost.values())
+        env.close()
+    feasible = all(cost <= limit.upper for cost, limit in zip(costs, task.limits.values()))
+    return {"return": rounded([reward])[0], "cost": rounded(costs), "feasible": feasible}
+
+
+def random_return(task, seed):
+    """Where returns are measured from."""
+    task = TASKS[task]
+    env = make_vec_env(task.make, 1, seed)
+    env.action_space.seed(seed)
+    result = evaluate_constrained_policy(
+        lambda _: env.action_space.sample(), env, task.episodes, cost_limit=task.limits
+    )
+    env.close()
+    return result.mean_reward
+
+
+def rounded(values):
+    return [float(f"{value:.4g}") for value in values]

@@ -214,9 +214,9 @@ def overhead():
 def in_a_new_process(algorithm, steps, **environment):
     """The CPU seconds and the peak MiB of a whole program that trains on Pendulum."""
     script = (
-        "import resource, time, stable_baselines3, sb3_constraints, timing\n"
+        "import time, stable_baselines3, sb3_constraints, timing\n"
         f"timing.build({algorithm}, 'Pendulum-v1').learn({steps})\n"
-        "print(time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)"
+        "print(time.process_time(), timing.peak_memory())"
     )
     command, folder = [sys.executable, "-W", "ignore", "-c", script], os.path.dirname(os.path.abspath(__file__))
     return [float(x) for x in subprocess.check_output(command, cwd=folder, env=os.environ | environment).split()]

@@ -87,10 +87,10 @@ def other_shapes():
 def memory():
     def peak(steps):
         script = (
-            "import resource, sb3_constraints, timing\n"
+            "import sb3_constraints, timing\n"
             "options = dict(buffer_size=4000, policy_kwargs={'net_arch': [64, 64]})\n"
             f"timing.build(sb3_constraints.LagrangianSAC, 'Pendulum-v1', **options).learn({steps})\n"
-            "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)"
+            "print(timing.peak_memory())"
         )
         command = [sys.executable, "-W", "ignore", "-c", script]
         return int(subprocess.check_output(command, cwd=os.path.dirname(os.path.abspath(__file__))))

@@ -1,7 +1,9 @@
 """What the speed benchmarks share: equal set-ups, interleaved rounds, and rows that survive an interruption."""
 
+import re
 import shutil
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -62,3 +64,8 @@ def measure(name, function, labels):
     results = collect(name, job, {index: {"label": label} for index, label in enumerate(labels)}, [0])
     shutil.rmtree(ROOT / "benchmarks/runs" / name)
     return {run["label"]: run["figures"] for (run,) in results.values()}
+
+
+def peak_memory():
+    """This program's peak resident MiB, on Linux. ``ru_maxrss`` would count that of the process which started it."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) // 1024

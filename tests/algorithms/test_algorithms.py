@@ -196,7 +196,8 @@ def test_grpo_groups_share_a_start_and_are_scored_with_the_multiplier(n_envs):
     assert (starts == starts[:, :1]).all()
     assert (starts[0] != starts[1]).all()
     scores = (1 - 3) * buffer.actions.clip(-1, 1).reshape(2, 4)
-    np.testing.assert_array_equal(buffer.advantages.reshape(2, 4).argsort(stable=True), scores.argsort(stable=True))
+    ranks = buffer.advantages.reshape(2, 4).argsort(kind="stable")
+    np.testing.assert_array_equal(ranks, scores.argsort(kind="stable"))
 
 
 def test_grpo_counts_only_its_groups_episodes():

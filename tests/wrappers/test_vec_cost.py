@@ -1,6 +1,5 @@
 """Batched simulators train, evaluate and take a shield, and their costs equal those of the same envs run singly."""
 
-import envpool
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -98,9 +97,14 @@ def tilt(obs, actions, infos):
     return np.abs(obs[:, 2]) > 0.2094  # at which the pole has fallen
 
 
+def envpool_cartpole(**options):
+    envpool = pytest.importorskip("envpool", reason="envpool needs Python 3.11")
+    return envpool.make("CartPole-v1", env_type="gymnasium", **options)
+
+
 SIMULATORS = {
     "gymnasium": lambda: gym.make_vec("CartPole-v1", 8),
-    "envpool": lambda: envpool.make("CartPole-v1", env_type="gymnasium", num_envs=8),
+    "envpool": lambda: envpool_cartpole(num_envs=8),
 }
 
 
@@ -207,7 +211,7 @@ def test_anything_but_one_finite_number_for_each_env_is_refused(cost):
     [
         (lambda: VecNormalize(make_vec_env(Scripted)), "raw observations"),
         (lambda: gym.wrappers.vector.NormalizeObservation(clocks()), "raw observations"),
-        (lambda: envpool.make("CartPole-v1", env_type="gymnasium", num_envs=4, batch_size=2), "batch_size"),
+        (lambda: envpool_cartpole(num_envs=4, batch_size=2), "batch_size"),
         (Scripted, "Use CostWrapper"),
     ],
 )

@@ -15,10 +15,11 @@ from toy_envs import Scripted
 from sb3_constraints import LagrangianGRPO, LagrangianMaskablePPO, LagrangianPPO
 
 BOX = spaces.Box(-1, 1, (2,))
-DICT = spaces.Dict(
-    {"z": spaces.Box(-1, 1, (2, 2), np.float64), "a": spaces.Discrete(3), "m": spaces.MultiDiscrete([2, 3])}
-    | {"b": spaces.MultiBinary(2)},
-    sort_keys=False,
+DICT = spaces.Dict(  # as keywords, the keys stay unsorted
+    z=spaces.Box(-1, 1, (2, 2), np.float64),
+    a=spaces.Discrete(3),
+    m=spaces.MultiDiscrete([2, 3]),
+    b=spaces.MultiBinary(2),
 )
 CHOICES = [spaces.Discrete(4), spaces.MultiDiscrete([3, 2, 9]), spaces.MultiBinary(3)]
 CASES = [

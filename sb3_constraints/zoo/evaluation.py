@@ -4,16 +4,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_constraints.evaluation.assessment import Assessment
 from sb3_constraints.zoo.checkpoint import Checkpoint
 from sb3_constraints.zoo.hyperparameters import check_size
-from sb3_constraints.zoo.verdicts import keep_verdict, notes_of, standing_verdict
+from sb3_constraints.zoo.verdicts import KINDS, keep_verdict, notes_of, standing_verdict
 
 # Training seeds its envs with small consecutive numbers. These episodes are neither those nor another seed's.
 _FIRST_SEED, _SEED_SPACING = 2**30, 1024
-_STRICT_GROWTH = 32
+_STRICT_GROWTH, _QUANTILES = 32, 101
 
 
 def evaluate(
@@ -51,6 +52,10 @@ def evaluate(
         "notes": [],
         **assessment.to_dict(),
     }
+    for kind in KINDS:
+        for key, costs in getattr(assessment, kind).episode_costs.items():
+            ranks = np.linspace(0, len(costs) - 1, min(len(costs), _QUANTILES)).round().astype(int)
+            result[kind]["costs"][key]["quantiles"] = np.sort(costs)[ranks].tolist()
     try:
         keep_verdict(checkpoint.folder, result)
     except OSError as error:

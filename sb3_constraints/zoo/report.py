@@ -1,6 +1,6 @@
 """One self-contained page about a run or a sweep."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +11,11 @@ from jinja2 import Environment, StrictUndefined
 
 from sb3_constraints.core.files import atomic_write
 from sb3_constraints.core.statistics import paired_permutation_test
-from sb3_constraints.zoo.charts import chart, palette
+from sb3_constraints.zoo.charts import chart, palette, spread_chart, trade_off_chart
 from sb3_constraints.zoo.migration import OUTDATED
 from sb3_constraints.zoo.records import SWEEP, read_record
 from sb3_constraints.zoo.runs import SWEEP_FILE, read_result, read_run_with_curves
-from sb3_constraints.zoo.verdicts import notes_of
+from sb3_constraints.zoo.verdicts import KINDS, notes_of
 
 _SHIELD_CHARTS = {
     "intervention_rate": "Share of steps corrected",
@@ -32,6 +32,7 @@ class Setting:
     """The runs that differ only in their seed."""
 
     label: str
+    apart_from_limits: str = ""  # the same for settings that differ only in their limits
     color: str = ""
     runs: list[dict[str, Any]] = field(default_factory=list)
     unfinished: int = 0
@@ -62,6 +63,13 @@ class Setting:
             return {seed: result["mean_reward"] for seed, result in results.items()}
         return {seed: result["costs"][key]["mean"] for seed, result in results.items() if key in result["costs"]}
 
+    def episode_costs(self, kind: str, key: str) -> list[float]:
+        """Evenly spaced quantiles of each run's episodes. The records of format 1 have none."""
+        costs = [evaluation[kind]["costs"].get(key, {}) for evaluation in self.evaluations.values()]
+        quantiles = [cost["quantiles"] for cost in costs if "quantiles" in cost]
+        most = max(map(len, quantiles), default=0)  # so that each run weighs the same
+        return [each[index * len(each) // most] for each in quantiles for index in range(most)]
+
     def summary(self, kind: str, key: str | None = None) -> str:
         values = list(self.by_seed(kind, key).values())
         spread = f" ± {np.std(values, ddof=1):.2g}" if len(values) > 1 else ""
@@ -90,6 +98,7 @@ def report(path: str | Path, output: str | Path | None = None) -> Path:
         notes_of=notes_of,
         altered=any(each.get("env_changes") for setting in settings for each in setting.evaluations.values()),
         comparisons=list(_comparisons(settings, keys)),
+        outcomes=[*_trade_offs(settings, keys), *_spreads(settings, keys)],
         sections=_chart_sections(settings, keys),
     )
     with atomic_write(output) as file:
@@ -107,7 +116,8 @@ def _read_sweep(folder: Path) -> tuple[dict[str, Any], list[Setting]]:
     settings: dict[str, Setting] = {}
     for name, run in sweep["runs"].items():
         label = ", ".join(f"{key}={value}" for key, value in sorted(run["setting"].items())) or "as configured"
-        setting = settings.setdefault(label, Setting(label))
+        others = sorted((key, str(value)) for key, value in run["setting"].items() if key != "cost_limit")
+        setting = settings.setdefault(label, Setting(label, str(others)))
         if result := read_result(folder, name):
             setting.runs.append(result)
         else:
@@ -129,6 +139,32 @@ def _comparisons(settings: list[Setting], keys: list[str]) -> Iterator[dict[str,
         yield {"setting": setting, "pairs": pairs, "cells": cells}
 
 
+def _levels(settings: list[Setting], key: str) -> dict[float, str]:
+    """The colour of each limit on this cost."""
+    limits = {limit: s.color for s in settings if (limit := s.limits.get(key)) is not None}
+    return limits if len(limits) > 1 else dict.fromkeys(limits, "black")
+
+
+def _spreads(settings: list[Setting], keys: list[str]) -> Iterator[tuple[str, str]]:
+    for key in keys:
+        costs = {s.color: [s.episode_costs(kind, key) for kind in KINDS] for s in settings}
+        if costs := {color: kinds for color, kinds in costs.items() if all(kinds)}:
+            yield f"Spread of {key} over episodes", spread_chart(costs, _levels(settings, key))
+
+
+def _trade_offs(settings: list[Setting], keys: list[str]) -> Iterator[tuple[str, str]]:
+    """For each cost whose limit the sweep varies. A line joins the settings that differ in that limit alone."""
+    for key in keys:
+        points, lines = {}, defaultdict(list)
+        judged = [s for s in settings if s.by_seed("deterministic", key)]
+        for s in sorted(judged, key=lambda s: s.limits[key]):
+            returns, costs = s.by_seed("deterministic"), s.by_seed("deterministic", key)
+            points[s.color] = np.array([(cost, returns[seed]) for seed, cost in costs.items()])
+            lines[s.apart_from_limits, str(sorted((s.limits | {key: 0}).items()))].append(s.color)
+        if len(levels := _levels(judged, key)) > 1:
+            yield f"Return against {key}", trade_off_chart(points, list(lines.values()), levels)
+
+
 def _chart_sections(settings: list[Setting], keys: list[str]) -> dict[str, list[tuple[str, str]]]:
     def drawn(wanted: list[tuple[str, str, dict[float, str]]]) -> list[tuple[str, str]]:
         pictures = []
@@ -144,10 +180,8 @@ def _chart_sections(settings: list[Setting], keys: list[str]) -> dict[str, list[
         ("Share of evaluations that are feasible", "eval/feasible", {}),
     ]
     for key in keys:
-        limits = {limit: s.color for s in settings if (limit := s.limits.get(key)) is not None}
-        levels = limits if len(limits) > 1 else dict.fromkeys(limits, "black")
         training += [
-            (f"{key} per episode, and its limit", f"constraint/{key}/episode_cost", levels),
+            (f"{key} per episode, and its limit", f"constraint/{key}/episode_cost", _levels(settings, key)),
             (f"Multiplier λ of {key}", f"constraint/{key}/multiplier", {}),
             (f"Drift of {key}: recent cost − limit", f"constraint/{key}/drift", {0.0: "black"}),
         ]

@@ -9,7 +9,7 @@ from typing import Any
 from sb3_constraints.zoo.records import EVALUATION, read_record, write_record
 
 VERDICT_FOLDER = "verdicts"
-_KINDS = ("deterministic", "sampled")
+KINDS = ("deterministic", "sampled")
 
 
 def fingerprint(model: Path, run: dict[str, Any]) -> str:
@@ -47,16 +47,21 @@ def _overrules(appeal: dict[str, Any], other: dict[str, Any]) -> bool:
 
     There is one such chance, so the 95% level holds. A cost above a limit of 0 is no matter of luck.
     """
-    costs = [cost for kind in _KINDS for cost in other[kind]["costs"].values()]
+    costs = [cost for kind in KINDS for cost in other[kind]["costs"].values()]
     is_comparable = appeal["episodes"] > other["episodes"] and appeal["env_changes"] == other["env_changes"]
     return appeal["verdict"] == "feasible" and is_comparable and not any(c["mean"] > c["limit"] == 0 for c in costs)
+
+
+def limit_text(limit: dict[str, Any]) -> str:
+    """The fields of a ``Limit``, in a few signs."""
+    return f"limit {limit['upper']:g}"
 
 
 def broken_limits(evaluation: dict[str, Any]) -> list[str]:
     """Each mean that is above its limit, in words."""
     return [
         f"{key} is {cost['mean']:.4g} with {kind} actions, against a limit of {cost['limit']:g}"
-        for kind in _KINDS
+        for kind in KINDS
         for key, cost in evaluation[kind]["costs"].items()
         if cost["mean"] > cost["limit"]
     ]
@@ -78,7 +83,7 @@ def notes_of(evaluation: dict[str, Any]) -> list[str]:
     changes = ", ".join(f"{key}={value}" for key, value in evaluation.get("env_changes", {}).items())
     notes = [f"This verdict is from an altered env, not the training one: {changes}."] if changes else []
     notes += evaluation.get("notes", [])
-    by_kind = {kind: evaluation[kind].get("notes", []) for kind in _KINDS}
+    by_kind = {kind: evaluation[kind].get("notes", []) for kind in KINDS}
     for kind, own in by_kind.items():
         notes += [note if all(note in each for each in by_kind.values()) else f"{kind.title()}: {note}" for note in own]
     return list(dict.fromkeys(notes))

@@ -7,6 +7,7 @@ import time
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import yaml
@@ -14,7 +15,7 @@ from distributed import LocalCluster
 from zoo_helpers import FLAGS, progress, record, write_config
 
 from sb3_constraints.cli.main import main
-from sb3_constraints.zoo import sweep
+from sb3_constraints.zoo import report, sweep
 from sb3_constraints.zoo.runner import run_jobs
 
 SWEEP = ["sweep", *FLAGS, "-f", "sweep"]
@@ -143,6 +144,21 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.texts.append(data.strip())
+
+
+def test_the_report_draws_the_spread_of_costs_and_what_each_limit_costs(monkeypatch):
+    write_config(n_timesteps=128)
+    assert main([*SWEEP, "--n-jobs", "1", "--seeds", "1", "--set", "cost_limit=3,-1"]) == 0
+    drawn = {}
+    for name in ("spread_chart", "trade_off_chart"):
+        monkeypatch.setattr(report, name, lambda *given, name=name: drawn.setdefault(name, given) and "")
+    assert main(["report", "sweep"]) == 0
+    (points, (line,), levels), (spreads, _) = drawn["trade_off_chart"], drawn["spread_chart"]
+    assert [levels[-1], levels[3]] == line
+    for color, ((cost, reward),) in points.items():
+        deterministic, sampled = spreads[color]
+        assert len(deterministic) == len(sampled) == 8 and np.std(sampled) > np.std(deterministic)
+        assert cost == pytest.approx(np.mean(deterministic)) == pytest.approx(reward, abs=1e-5)  # as Throttle pays
 
 
 def test_the_report_is_self_contained_pairs_seeds_and_keeps_text_as_text(started):

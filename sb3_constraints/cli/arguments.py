@@ -9,7 +9,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.zoo.options import EnjoyOptions, TrainOptions
+from sb3_constraints.zoo.options import SCRIPTS, EnjoyOptions, TrainOptions
 
 _RUN_HELP = "a run's folder, for its best model, or one model zip in it"
 _SHORT_FLAGS = {
@@ -72,6 +72,10 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("path", type=Path, help=_RUN_HELP)
     export.add_argument("-o", "--output", type=Path, help="a new folder (bundle in the run's folder)")
     export.add_argument("--force", action="store_true", help="even if it is infeasible, or has no verdict")
+
+    zoo = add("zoo", "run one of rl-zoo's other scripts on these runs")
+    zoo.add_argument("script", choices=SCRIPTS)
+    zoo.add_argument("flags", nargs=argparse.REMAINDER, help="the script's own, which --help after its name lists")
     return parser
 
 

@@ -19,7 +19,8 @@ from sb3_constraints.core.errors import UserError
 
 _NOT_MET, _BAD_INPUT, _CRASHED, _INTERRUPTED = 1, 2, 3, 130
 _EXTRAS = {
-    "zoo": ("rl_zoo3", "optuna", "pandas", "requests", "yaml", "joblib", "jinja2", "onnx", "onnxruntime", "onnxscript"),
+    "zoo": ("rl_zoo3", "optuna", "pandas", "requests", "yaml", "joblib", "jinja2", "moviepy", "seaborn"),
+    "deploy": ("onnx", "onnxruntime", "onnxscript"),
     "dask": ("dask", "distributed"),
     "mujoco": ("mujoco",),
 }
@@ -118,6 +119,13 @@ def _export(**arguments: Any) -> int:
     return 0
 
 
+def _zoo(**arguments: Any) -> int:
+    from sb3_constraints.zoo.scripts import run_script
+
+    run_script(**arguments)
+    return 0
+
+
 _COMMANDS: dict[str, Callable[..., int]] = {
     "demo": _demo,
     "train": _train,
@@ -126,4 +134,5 @@ _COMMANDS: dict[str, Callable[..., int]] = {
     "sweep": _sweep,
     "report": _report,
     "export": _export,
+    "zoo": _zoo,
 }

@@ -34,12 +34,13 @@ class ObstacleNav(gym.Env[np.ndarray, np.ndarray]):
     :param wind: the standard deviation of a random force, as a share of the largest action
     """
 
+    metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / _STEP_SECONDS)}  # noqa: RUF012
     attraction = GOAL
 
-    def __init__(self, wind: float = 0.0) -> None:
+    def __init__(self, wind: float = 0.0, render_mode: str | None = None) -> None:
         self.observation_space = spaces.Box(-np.inf, np.inf, (4,), np.float32)
         self.action_space = spaces.Box(-1.0, 1.0, (2,), np.float32)
-        self.wind = wind
+        self.wind, self.render_mode = wind, render_mode
         self.state = np.zeros(4)
 
     def reset(
@@ -67,6 +68,15 @@ class ObstacleNav(gym.Env[np.ndarray, np.ndarray]):
         }
         return obs, 1.0 - math.dist((x, y), self.attraction) / math.dist(START, GOAL), False, False, info
 
+    def render(self) -> Any:
+        """The goal in green, the obstacles in grey and the point in black."""
+        y, x = np.ogrid[1.2:-1.2:360j, -2:2:600j]
+        picture = np.full((y.size, x.size, 3), 255, np.uint8)
+        discs: list[Any] = [((*GOAL, GOAL_RADIUS), (190, 230, 190)), *((each, 190) for each in OBSTACLES)]
+        for (centre_x, centre_y, radius), color in [*discs, ((*self.state[:2], 0.04), 0)]:
+            picture[np.hypot(x - centre_x, y - centre_y) <= radius] = color
+        return picture
+
 
 class TerminalNav(ObstacleNav):
     """The reward draws the point to a lure, but it should end inside the goal region.
@@ -76,8 +86,8 @@ class TerminalNav(ObstacleNav):
 
     attraction = LURE
 
-    def __init__(self, wind: float = 0.0) -> None:
-        super().__init__(wind)
+    def __init__(self, wind: float = 0.0, render_mode: str | None = None) -> None:
+        super().__init__(wind, render_mode)
         self.observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float32)
         self._steps_left = _TERMINAL_STEPS
 

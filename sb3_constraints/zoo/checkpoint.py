@@ -87,12 +87,13 @@ class Checkpoint:
             raise InputError(f"{self.path} was saved without the statistics of its NormalizeObservation. Train again.")
         return replace(setup, shield_state=saved.shield_state)
 
-    def make_env(
-        self, n_envs: int, seed: int, env_kwargs: dict[str, Any] | None = None, monitor_dir: str | None = None
-    ) -> VecEnv:
-        """The run's env, wrapped as in training, with this model's statistics and shield state."""
+    def make_env(self, n_envs: int, seed: int, env_kwargs: dict[str, Any] | None = None, **options: Any) -> VecEnv:
+        """The run's env, wrapped as in training, with this model's statistics and shield state.
+
+        :param options: those of :func:`build_env`
+        """
         setup = setup_of(self.model)
-        env = setup.restore(self._build_env(n_envs, seed, env_kwargs=env_kwargs, monitor_dir=monitor_dir))
+        env = setup.restore(self._build_env(n_envs, seed, env_kwargs=env_kwargs, **options))
         if (normalizer := unwrap_vec_normalize(env)) is not None:
             normalizer.training = normalizer.norm_reward = False
         return env

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import get_wrapper_class
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
@@ -26,15 +27,21 @@ def build_env(
     vec_env_class: Any = DummyVecEnv,
     monitor_dir: str | None = None,
     normalize: Callable[[VecEnv], VecEnv] | None = None,
+    outermost: type[gym.Wrapper] | None = None,
 ) -> VecEnv:
     """Wrapped in the zoo's order: Monitor, ``env_wrapper``, ``vec_env_wrapper``, ``normalize``, ``frame_stack``.
 
     :param env_kwargs: added to the config's
+    :param outermost: one more wrapper around each env
     """
     spec, wrappers = gym.spec(env_id), list(config.get("env_wrapper", []))
     if wrappers and _adapts_six_values(wrappers[0]):
         # Gymnasium's checker, TimeLimit and Monitor all take five values, so this one has to go inside them.
         spec, wrappers = replace(spec, entry_point=partial(_adapted, import_env(env_id))), wrappers[1:]
+    if outermost:
+        wrappers.append(f"{outermost.__module__}.{outermost.__name__}")
+    has_goals = ExperimentManager.is_robotics_env(env_id) or "parking-v0" in env_id  # the zoo's own test
+    monitor_kwargs = config.get("monitor_kwargs") or {"info_keywords": ("is_success",) * has_goals}
     env = make_vec_env(
         spec.make,
         n_envs,
@@ -43,7 +50,7 @@ def build_env(
         wrapper_class=get_wrapper_class({"env_wrapper": wrappers}),
         env_kwargs={**config.get("env_kwargs", {}), **(env_kwargs or {})},
         vec_env_cls=vec_env_class,
-        monitor_kwargs=evaluated("monitor_kwargs", config.get("monitor_kwargs")),
+        monitor_kwargs=evaluated("monitor_kwargs", monitor_kwargs),
     )
     for wrap in (get_wrapper_class(dict(config), "vec_env_wrapper"), normalize):
         env = wrap(env) if wrap else env  # type: ignore[arg-type, assignment]

@@ -7,6 +7,15 @@ from typing import Any
 
 from sb3_constraints.zoo.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 
+# The zoo's files that `sb3-constraints zoo` runs. Its own `train` and `enjoy` would lose the limits and the shield.
+SCRIPTS = {
+    "record_video": "record_video.py",
+    "push_to_hub": "push_to_hub.py",
+    "plot_train": "plots/plot_train.py",
+    "all_plots": "plots/all_plots.py",
+    "plot_from_file": "plots/plot_from_file.py",
+}
+
 
 def _option(default: Any, meaning: str, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"help": meaning, "choices": choices})
@@ -79,6 +88,7 @@ class EnjoyOptions(_Options):
     n_timesteps: int = _option(1000, "how long to play")
     n_envs: int = _option(1, "envs side by side")
     seed: int = _option(0, "another seed gives other episodes")
+    video: str = _option("", "write this .mp4, which marks violations and corrections, and open no window")
     no_render: bool = _option(False, "open no window")
     stochastic: bool = _option(False, "sample the actions")
     deterministic: bool = _option(False, "do not sample them on Atari and MiniGrid either")

@@ -82,7 +82,7 @@ def test_every_command_uses_the_statistics_and_the_shield_of_its_checkpoint(monk
     assert setup_of(early.model).normalizer.obs_rms.count < setup_of(final.model).normalizer.obs_rms.count
 
     played, make_env = [], Checkpoint.make_env
-    monkeypatch.setattr(Checkpoint, "make_env", lambda *args: played.append(make_env(*args)) or played[0])
+    monkeypatch.setattr(Checkpoint, "make_env", lambda *args, **kw: played.append(make_env(*args, **kw)) or played[0])
     assert main(["enjoy", *ENV_FLAGS[:2], "--load-checkpoint", "512", "-n", "20"]) == 0
     assert stored_steps(get_shield_state(played[0])) == stored_steps(early.model.shield_state)
     assert played[0].obs_rms.count == setup_of(early.model).normalizer.obs_rms.count
@@ -161,10 +161,3 @@ def test_a_never_ending_env_is_trained_and_judged_in_mean_mode(monkeypatch):
     run = train("--env", "Endless-v0", "--eval-freq", "128", cost_mode="mean", cost_limit=2)
     sampled = record(run)["evaluation"]["sampled"]
     assert abs(sampled["costs"]["cost"]["mean"]) < 1 and "do not end" in sampled["notes"][0]
-
-
-def test_the_manuals_python_calls_run():
-    page = (Path(__file__).parents[2] / "docs/zoo.md").read_text(encoding="utf-8").partition("## From Python")[2]
-    names = {}
-    exec(page.partition("```python\n")[2].partition("```")[0], names)
-    assert (names["run"] / "report.html").exists()

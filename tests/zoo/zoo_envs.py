@@ -53,6 +53,24 @@ class SixValues(Throttle):
         return obs, reward, info["cost"], terminated, truncated, {}
 
 
+class Lamp(Throttle):
+    """Its picture is white once it has left the shield's safe set, and every other episode is a success."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, drift=0.0):
+        super().__init__()
+        self.render_mode, self.drift = render_mode, drift
+
+    def step(self, action):
+        self.obs[0] += self.drift
+        *outcome, info = super().step(action)
+        return *outcome, info | {"is_success": self.steps % 10 == 0}
+
+    def render(self):
+        return np.full((64, 64, 3), 255 * (abs(self.obs[0]) > 0.5), np.uint8)
+
+
 class AtariEnv(Throttle):
     """The zoo knows Atari envs by this name."""
 
@@ -83,6 +101,7 @@ class Lopsided(gym.ActionWrapper):
 
 
 gym.register("Throttle-v0", Throttle, max_episode_steps=5)
+gym.register("Lamp-v0", Lamp, max_episode_steps=5)
 gym.register("Dials-v0", Dials, max_episode_steps=5)
 gym.register("Endless-v0", Throttle)
 gym.register("SixValues-v0", SixValues, max_episode_steps=5)

@@ -43,7 +43,8 @@ def _at(address: int, shape: Any) -> np.ndarray:
 
 
 @compiled
-def _layer(table: np.ndarray, index: int) -> tuple[np.ndarray, np.ndarray]:
+def layer(table: np.ndarray, index: int) -> tuple[np.ndarray, np.ndarray]:
+    """The weight ``(out, in)`` and the bias."""
     n_in, n_out = table[index, 0], table[index, 1]
     return _at(table[index, 2], (n_out, n_in)), _at(table[index, 3], n_out)
 
@@ -64,7 +65,7 @@ def forward(table: np.ndarray, x: np.ndarray, hidden: np.ndarray, output: np.nda
     """Fill ``output``, and leave the hidden layers' activations one after another in the flat array ``hidden``."""
     rows, start = len(x), types.int64(hidden.ctypes.data)  # an unsigned address plus an offset would be a float
     for index in range(len(table)):
-        weight, bias = _layer(table, index)
+        weight, bias = layer(table, index)
         n_out, n_in = weight.shape
         y = output if index == len(table) - 1 else _at(start, (rows, n_out))
         start += 4 * y.size
@@ -110,12 +111,12 @@ def backward(
         end += 4 * rows * table[index, 0]
     spare = end
     for index in range(len(table) - 1, -1, -1):
-        weight, _ = _layer(table, index)
+        weight, _ = layer(table, index)
         n_out, n_in = weight.shape
         end -= 4 * rows * n_in
         inputs = _at(end, (rows, n_in)) if index else x
         if len(gradient_table):
-            weight_gradient, bias_gradient = _layer(gradient_table, index)
+            weight_gradient, bias_gradient = layer(gradient_table, index)
             np.dot(delta.T, inputs, weight_gradient)
             for unit in range(n_out):
                 bias_gradient[unit] = 0

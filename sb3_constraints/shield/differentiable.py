@@ -54,10 +54,6 @@ def project_action(
     return current if differentiate else current.detach()
 
 
-def _dense(inputs: th.Tensor, weight: th.Tensor) -> th.Tensor:
-    return linear(inputs, weight[:, :-1], weight[:, -1])
-
-
 def project_with_shield(
     shield: Shield,
     obs: th.Tensor,
@@ -83,7 +79,7 @@ def project_with_shield(
         )
 
     def tensor(array: object) -> th.Tensor:
-        return th.as_tensor(array, dtype=action.dtype, device=action.device)
+        return th.tensor(array, dtype=action.dtype, device=action.device)  # a copy, since a refit changes the weights
 
     if h is None:
         parts = [] if isinstance(shield.source, str) else shield.source.parts
@@ -95,16 +91,17 @@ def project_with_shield(
         def h(states: th.Tensor) -> th.Tensor:
             return th.cat([(states[:, entries] - limits) * signs for entries, limits, signs in rows], dim=1)
 
-    (centre, inverse_spread), line, first, second, last = map(tensor, dynamics.weights)
+    (centre, inverse_spread), line, scale = map(tensor, dynamics.weights[:3])
+    *layers, last = zip(*[map(tensor, dynamics.network.parameters)] * 2)
     middle, half_range, obs = tensor(actions.centre), tensor(actions.half_range), obs.to(action.dtype)
     normalized = (obs - centre) * inverse_spread
 
     def excess(candidate: th.Tensor) -> th.Tensor:
         # torch must differentiate this twice, so it cannot call the compiled model.
         hidden = inputs = th.cat([normalized, (candidate - middle) / half_range], dim=1)
-        for weight in (first.T, second.T):
-            hidden = _dense(hidden, weight).tanh()
-        return h(obs + _dense(inputs, line) + _dense(hidden, last)) + margin
+        for layer in layers:
+            hidden = linear(hidden, *layer).tanh()
+        return h(obs + linear(inputs, line[:, :-1], line[:, -1]) + scale * linear(hidden, *last)) + margin
 
     low, high = (middle + half_range * tensor(bound) for bound in (actions.low, actions.high))
     return project_action(action, excess, low, high, **settings)  # type: ignore[arg-type]

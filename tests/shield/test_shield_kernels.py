@@ -1,5 +1,6 @@
 """Each compiled kernel against the same thing in plain NumPy."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,6 @@ import pytest
 from scipy.linalg import solve_discrete_are
 from scipy.optimize import approx_fprime
 
-from sb3_constraints.networks.layers import tanh_layer
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Feedback
 from sb3_constraints.shield.model.history import History, Layout
@@ -35,18 +35,21 @@ def rng():
 
 @pytest.fixture
 def model(history, rng):
-    model, width, inputs = LearnedDynamics(history), 6, history.size + M + 1
-    shapes = (2, history.size), (N, inputs), (inputs, width), (width + 1, width), (N, width + 1)
-    model.weights = tuple(rng.normal(0, 0.3, shape) for shape in shapes)
+    model = LearnedDynamics(history)
+    arrays = model.get_arrays()
+    for array in (arrays["normalization"], arrays["line"], arrays["output_scale"], arrays["network"]["parameters"]):
+        array[:] = rng.normal(0, 0.3, array.shape)
+    model.set_arrays(arrays)
     return model
 
 
 def next_observation(model, state, control, offset):
-    (centre, inverse_spread), line, first, second, last = model.weights
+    (centre, inverse_spread), line, scale = model.weights[:3]
+    w1, b1, w2, b2, w3, b3 = model.network.parameters
     inputs = np.r_[(state - centre) * inverse_spread, control, 1]
-    hidden = np.tanh(np.r_[np.tanh(inputs @ first), 1] @ second)
+    hidden = np.tanh(w2 @ np.tanh(w1 @ inputs[:-1] + b1) + b2)
     correction = np.r_[state[model.history.first_control :], control, 1] @ offset
-    return state[:N] + line @ inputs + last @ np.r_[hidden, 1] + correction
+    return state[:N] + line @ inputs + scale * (w3 @ hidden + b3) + correction
 
 
 def next_state(history, state, control, following):
@@ -63,11 +66,11 @@ def random_offset(history, rng):
     return rng.normal(0, 0.1, (len(history.actuators) + 1, N))
 
 
-@pytest.mark.parametrize("size", [1, 4, 7])
-def test_tanh_layer(size, rng):
-    weight, inputs, outputs = rng.normal(0, 2, (size, 50)), rng.normal(size=size), np.empty(50)
-    tanh_layer(weight, inputs, outputs)
-    np.testing.assert_allclose(outputs, np.tanh(inputs @ weight), atol=1e-4)
+def test_a_copy_of_the_model_has_weights_of_its_own(model, history, rng):
+    states, controls, twin = rng.normal(size=(4, history.size)), rng.normal(size=(4, M)), copy.deepcopy(model)
+    expected = model.predict(states, controls)
+    model.network.parameters[0][:] = 0
+    np.testing.assert_array_equal(twin.predict(states, controls), expected)
 
 
 def test_predict_and_jacobians(model, history, rng):

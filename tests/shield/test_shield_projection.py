@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from scipy.optimize import approx_fprime, minimize
+from scipy.optimize import minimize
 from shield_toys import FORCES, PLAIN, STATES, WALL, cart_log, cart_step, taught
 
 from sb3_constraints import Shield
@@ -137,8 +137,9 @@ def test_the_models_jacobian_matches_finite_differences(pendulum_shield):
     dynamics, points = shield.learner.dynamics, np.c_[observations, actions / 2][:5]
     slopes = dynamics.jacobians(points[:, :3].copy(), points[:, 3:].copy(), np.zeros((2, 3)), np.arange(5))
     for point, slope in zip(points, slopes):
-        expected = approx_fprime(point, lambda x: dynamics.predict(x[None, :3], x[None, 3:])[0])
-        np.testing.assert_allclose(slope, expected, atol=1e-4)
+        # Wide central differences, because the network is float32.
+        above, below = (dynamics.predict(*np.hsplit(point + step * np.eye(4), [3])) for step in (3e-3, -3e-3))
+        np.testing.assert_allclose(slope, (above - below).T / 6e-3, atol=1e-4)
 
 
 def test_the_differentiable_form_reaches_the_minimum_of_its_objective():

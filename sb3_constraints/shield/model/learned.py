@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.networks.compiling import compiled
-from sb3_constraints.networks.layers import Array, borrow, tanh_layer
+from sb3_constraints.networks.kernels import forward, layer
+from sb3_constraints.networks.layers import Array, borrow
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Dynamics, Feedback, follow_plan
 from sb3_constraints.shield.model.history import History, remember
 from sb3_constraints.shield.model.network import Network
 from sb3_constraints.shield.model.regression import Regression, ridge
 
-Weights = tuple[Array, ...]  # (centre, inverse spread), the line, and the three layers, each with its bias appended
+Weights = tuple[Array, ...]  # see LearnedDynamics.weights
 
 
 class LearnedDynamics(Dynamics):
@@ -25,23 +26,19 @@ class LearnedDynamics(Dynamics):
         self.history, n, size, m = history, history.n, history.size, len(history.neutral)
         width = 32 if n + m <= 8 else 64
         self._sizes = [size + m, width, width, n]
-        self._network = Network(self._sizes, "tanh")
-        self._network.parameters[-2][:] = 0
+        self.network = Network(self._sizes, "tanh")
+        self.network.parameters[-2][:] = 0
         self._normalization = np.zeros((2, size))
         self._line = np.zeros((n, size + m + 1))
         self._output_scale = np.zeros(n)
         self._no_offset = np.zeros((len(history.actuators) + 1, n))
-        self._work = np.ones((5, max(size + m, width) + 1))
-        self._pack()
+        self._work = np.ones((2, size + m + 1))
+        self._activations = tuple(np.zeros(shape, np.float32) for shape in ((1, size + m), 4 * width, (1, n)))
 
-    def _pack(self) -> None:
-        parameters = self._network.parameters
-        first, second, last = (np.c_[weight, bias].astype(float) for weight, bias in zip(*[iter(parameters)] * 2))
-        if not self._output_scale.any():  # layers of no width take no time
-            first, second, last = first[:0], second[:0, -1:], last[:, -1:]
-        arrays = (self._normalization, self._line, first.T, second.T, last * self._output_scale[:, None])
-        self.weights: Weights = tuple(np.array(array, order="C") for array in arrays)
-        self._work[:] = 1.0
+    @property
+    def weights(self) -> Weights:
+        """(centre, inverse spread), the line, the network's scale and table, and room for its activations."""
+        return self._normalization, self._line, self._output_scale, self.network.mlp.table, *self._activations
 
     def fit(self, states: Array, controls: Array, following: Array, steps: int, rng: np.random.Generator) -> None:
         n_terms = self._line.shape[1]
@@ -52,18 +49,17 @@ class LearnedDynamics(Dynamics):
         if count < n_terms + 2 or data.excitation().max() <= tuning.MIN_EXCITATION:
             return
         normalization = np.array([data.centre, data.inverse_spread])
-        self._network.renormalize(self._normalization, normalization)
+        self.network.renormalize(self._normalization, normalization)
         scale = data.size_of(data.changes - data.apply(data.line))
         scale *= self._is_curved(data, scale) if count >= 8 * n_terms else 0.0
         divisor = np.where(scale > 0, scale, 1.0)
         rescale = np.minimum(self._output_scale / divisor, 1.0) * (scale > 0)
-        self._network.parameters[-2] *= rescale[:, None]
-        self._network.parameters[-1] *= rescale
+        self.network.parameters[-2] *= rescale[:, None]
+        self.network.parameters[-1] *= rescale
         remainder = data.changes
         if scale.any():
             remainder = self._train_network(data, scale, steps if self._output_scale.any() else max(steps, 300), rng)
-        self._normalization, self._output_scale, self._line = normalization, scale, data.fit_line(remainder)
-        self._pack()
+        self._normalization, self._output_scale, self._line[:] = normalization, scale, data.fit_line(remainder)
         # The error on the fitted rows understates that on new ones, and most when the rows are few.
         optimism = np.sqrt((count + n_terms) / (count - n_terms))
         self.summary = data.summarize(self.history, optimism * data.size_of(remainder - data.apply(self._line)))
@@ -81,7 +77,7 @@ class LearnedDynamics(Dynamics):
 
     def _train_network(self, data: Regression, scale: np.ndarray, steps: int, rng: np.random.Generator) -> np.ndarray:
         """Returns the changes less the network's part."""
-        network, inputs, inverse = self._network, data.inputs.astype(np.float32), (scale > 0) / (scale + 1e-300)
+        network, inputs, inverse = self.network, data.inputs.astype(np.float32), (scale > 0) / (scale + 1e-300)
         # An actuator that has never moved must not seem to do anything.
         idle = len(data.centre) + np.flatnonzero(data.controls.std(axis=0) < tuning.MIN_EXCITATION)
         inputs[:, idle] = network.parameters[0][:, idle] = 0.0
@@ -121,34 +117,35 @@ class LearnedDynamics(Dynamics):
 
     def get_arrays(self) -> dict[str, Any]:
         own = {"normalization": self._normalization, "line": self._line, "output_scale": self._output_scale}
-        return {**super().get_arrays(), **own, "network": self._network.get_arrays()}
+        return {**super().get_arrays(), **own, "network": self.network.get_arrays()}
 
     def set_arrays(self, arrays: dict[str, Any]) -> None:
         super().set_arrays(arrays)
         self._normalization[:], self._line[:] = arrays["normalization"], arrays["line"]
         self._output_scale[:] = arrays["output_scale"]
-        self._network.set_arrays(arrays["network"])
-        self._pack()
+        self.network.set_arrays(arrays["network"])
 
 
 @compiled
 def _borrow_all(weights: Weights) -> Weights:
-    return borrow(weights[0]), borrow(weights[1]), borrow(weights[2]), borrow(weights[3]), borrow(weights[4])
+    a, b, c, d, e, f, g = weights
+    return borrow(a), borrow(b), borrow(c), borrow(d), borrow(e), borrow(f), borrow(g)
 
 
 @compiled
 def _forward(weights: Weights, state: Array, control: Array, offset: Array, work: Array, out: Array) -> None:
-    """Write the next observation to ``out``. ``work`` starts as ones, and is left holding each layer's input."""
-    normalization, linear, first, second, last = weights
-    size, m = len(state), len(control)
+    """Write the next observation to ``out``. ``work`` starts as ones; its first row becomes the line's input."""
+    normalization, linear, scale, table, inputs, hidden, outputs = weights
+    size, m, has_network = len(state), len(control), scale.any()
     remembered = len(offset) - m - 1
     for i in range(size):
         work[0, i] = (state[i] - normalization[0, i]) * normalization[1, i]
     for i in range(m):
         work[0, size + i] = control[i]
-    if first.shape[1]:
-        tanh_layer(first, work[0], work[1])
-        tanh_layer(second, work[1], work[2])
+    if has_network:
+        for i in range(size + m):
+            inputs[0, i] = work[0, i]
+        forward(table, inputs, hidden, outputs)
     for i in range(len(linear)):
         change = offset[remembered + m, i]
         for j in range(remembered):
@@ -157,8 +154,8 @@ def _forward(weights: Weights, state: Array, control: Array, offset: Array, work
             change += offset[remembered + j, i] * control[j]
         for j in range(size + m + 1):
             change += linear[i, j] * work[0, j]
-        for j in range(last.shape[1]):
-            change += last[i, j] * work[2, j]
+        if has_network:
+            change += scale[i] * outputs[0, i]
         out[i] = state[i] + change
 
 
@@ -170,30 +167,41 @@ def predict(weights: Weights, work: Array, states: Array, controls: Array, offse
 
 
 @compiled
+def _row_times(row: Array, matrix: Array, out: Array) -> None:
+    """``out = row @ matrix``, four rows at a time to spare loads and stores. Every width is a multiple of four."""
+    for j in range(len(out)):
+        out[j] = 0
+    for i in range(0, len(row), 4):
+        a, b, c, d = row[i], row[i + 1], row[i + 2], row[i + 3]
+        for j in range(len(out)):
+            out[j] += a * matrix[i, j] + b * matrix[i + 1, j] + c * matrix[i + 2, j] + d * matrix[i + 3, j]
+
+
+@compiled
 def jacobians(
     weights: Weights, work: Array, states: Array, controls: Array, offset: Array, steps: Array, out: Array
 ) -> None:
     """See :meth:`Dynamics.jacobians`."""
     weights, work, offset = _borrow_all(weights), borrow(work), borrow(offset)
     states, controls = borrow(states), borrow(controls)
-    normalization, linear, first, second, last = weights
-    size, m, width = states.shape[1], controls.shape[1], second.shape[1]
-    first_control = size + m + 1 - len(offset)
+    normalization, linear, scale, table, inputs, hidden, _ = weights
+    size, m, width = states.shape[1], controls.shape[1], len(hidden) // 4
+    first_control, has_network = size + m + 1 - len(offset), scale.any()
+    by_second, by_first, by_input = hidden[2 * width : 3 * width], hidden[3 * width :], inputs[0]
     for knot in range(len(steps)):
-        if width:
-            _forward(weights, states[steps[knot]], controls[steps[knot]], offset, work, work[3])
+        if has_network:
+            _forward(weights, states[steps[knot]], controls[steps[knot]], offset, work, work[1])
         for i in range(len(linear)):
-            for j in range(width):
-                work[3, j] = last[i, j] * (1 - work[2, j] * work[2, j])
-            for j in range(width):
-                total = 0.0
+            if has_network:
+                last = layer(table, 2)[0]
                 for unit in range(width):
-                    total += second[j, unit] * work[3, unit]
-                work[4, j] = total * (1 - work[1, j] * work[1, j])
+                    by_second[unit] = last[i, unit] * (np.float32(1) - hidden[width + unit] ** 2)
+                _row_times(by_second, layer(table, 1)[0], by_first)
+                for unit in range(width):
+                    by_first[unit] *= np.float32(1) - hidden[unit] ** 2
+                _row_times(by_first, layer(table, 0)[0], by_input)
             for j in range(size + m):
-                total = linear[i, j]
-                for unit in range(width):
-                    total += first[j, unit] * work[4, unit]
+                total = linear[i, j] + scale[i] * by_input[j] if has_network else linear[i, j]
                 total *= normalization[1, j] if j < size else 1.0
                 out[knot, i, j] = total + offset[j - first_control, i] if j >= first_control else total
             out[knot, i, i] += 1.0
@@ -208,7 +216,7 @@ def roll_out(
     weights, work, sources, keeps = _borrow_all(weights), borrow(work), borrow(sources), borrow(keeps)
     offsets, gain, limits = borrow(offsets), borrow(gain), borrow(limits)
     states, controls = borrow(states), borrow(controls)
-    following = work[3, : states.shape[2]]
+    following = work[1, : states.shape[2]]
     for env in range(len(states)):
         for step in range(controls.shape[1]):
             _forward(weights, states[env, step], controls[env, step], offsets[env], work, following)

@@ -19,6 +19,8 @@ from sb3_constraints.wrappers.cost import CostWrapper
 from sb3_constraints.wrappers.vec_cost import VecCostWrapper
 from sb3_constraints.wrappers.vector_adapter import VectorEnvAdapter
 
+_NAMES = "sb3_constraints_layers"
+
 
 def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
     """Any kind of env as a VecEnv."""
@@ -74,18 +76,28 @@ def layer_names(venv: VecEnv) -> list[str]:
         wrappers += vector_wrappers
     names = [wrapper.label if isinstance(wrapper, VecCostWrapper) else type(wrapper).__name__ for wrapper in wrappers]
     if isinstance(base, DummyVecEnv | SyncVectorEnv):
-        env = base.envs[0]
-        while isinstance(env, gym.Wrapper):
-            names.append(env.label if isinstance(env, CostWrapper) else type(env).__name__)
-            env = env.env
-        names.append(type(env).__name__)
+        names += _names(base.envs[0])
+    elif isinstance(base, SubprocVecEnv) and any(any_wrapper(base, _publish_names, 0)):
+        names += base.get_attr(_NAMES, 0)[0]
     elif isinstance(base, SubprocVecEnv | AsyncVectorEnv):
-        # Only text crosses from a worker for certain: "<Monitor<PendulumEnv<Pendulum-v1>>>", or "<Cart instance>".
+        # Nothing of ours can run on a bare env or in Gymnasium's workers, and a class that fails to pickle would end
+        # the worker. That leaves "<Monitor<PendulumEnv<Pendulum-v1>>>", or "<Cart instance>".
         texts = base.call("__str__") if isinstance(base, AsyncVectorEnv) else base.env_method("__str__", indices=0)
         names += re.findall(r"<([^<> ]+)(?=<| instance>)", texts[0])
     else:
         names.append(type(base).__name__)
     return names[::-1]
+
+
+def _names(env: gym.Env) -> list[str]:
+    name = env.label if isinstance(env, CostWrapper) else type(env).__name__
+    return [name, *_names(env.env)] if isinstance(env, gym.Wrapper) else [name]
+
+
+def _publish_names(outermost: Any) -> bool:
+    """A test can only answer yes or no, so it leaves the names where ``get_attr`` finds them."""
+    setattr(outermost, _NAMES, _names(outermost))
+    return True
 
 
 def transforms(venv: VecEnv, names: list[str]) -> list[str]:

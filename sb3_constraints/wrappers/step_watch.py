@@ -15,6 +15,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import wrappers
 from gymnasium.wrappers.common import TimeLimit
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
@@ -27,7 +28,8 @@ from sb3_constraints.wrappers.layers import any_wrapper, is_reachable, vec_layer
 
 _ONE_STEP_WRAPPERS = (
     *(gym.Wrapper, gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper, Monitor),
-    *(TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker),
+    *(TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics),
+    *(wrappers.NormalizeReward, wrappers.FrameStackObservation, wrappers.TimeAwareObservation, wrappers.RecordVideo),
 )
 _ONE_STEP = {wrapper.step for wrapper in _ONE_STEP_WRAPPERS}
 _TRUSTED_MODULES = ("sb3_constraints.", "stable_baselines3.common.vec_env.", "rl_zoo3.gym_patches")
@@ -48,14 +50,14 @@ class _Hook:
         self.lost: set[str] = set()
         self.saw_skip = self.saw_sum = False
         self.last_size = 0
-        self._calls: list[tuple[FrameType, Any, list[np.ndarray] | None]] = []
+        self._calls: list[tuple[FrameType, Any, list[Any] | None]] = []
 
     def install(self) -> None:
         self._earlier: Any = sys.getprofile()
-        sys.setprofile(self)
+        sys.setprofile(self._on_event)
 
     def remove(self) -> None:
-        if sys.getprofile() is self:
+        if sys.getprofile() == self._on_event:
             sys.setprofile(self._earlier if callable(self._earlier) else None)
             getattr(self._earlier, "enable", lambda: None)()  # how cProfile is put back
 
@@ -64,8 +66,8 @@ class _Hook:
         """Frames are skipped, and their costs have not yet shown whether they are added up."""
         return self.saw_skip and not (self.saw_sum or self.lost)
 
-    def __call__(self, frame: FrameType, event: str, result: Any) -> None:
-        if (name := frame.f_code.co_name) != "step" and name != "step_wait":
+    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
+        if (name := frame.f_code.co_name) not in {"step", "step_wait"}:
             return
         if event == "call":
             layer = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
@@ -77,10 +79,10 @@ class _Hook:
             if isinstance(result, tuple):
                 self._returned(layer, inner or [], result)
 
-    def _returned(self, layer: Any, inner: list[np.ndarray], result: tuple[Any, ...]) -> None:
+    def _returned(self, layer: Any, inner: list[Any], result: tuple[Any, ...]) -> None:
         self.last_size = len(result)
-        if len(inner) > 1:
-            self._compare(np.array(inner), self._costs(layer, result))
+        if len(inner) > 1 and self.modes:
+            self._compare(np.nan_to_num(inner), np.nan_to_num(self._costs(layer, result)))
         if self._calls:
             _, caller, siblings = self._calls[-1]
             if siblings is not None and layer is (caller.venv if isinstance(caller, VecEnvWrapper) else caller.env):
@@ -90,14 +92,13 @@ class _Hook:
             if self.steps_left <= 0 and not self.is_undecided:
                 self.remove()
 
-    def _costs(self, layer: Any, result: tuple[Any, ...]) -> np.ndarray:
+    def _costs(self, layer: Any, result: tuple[Any, ...]) -> list[Any]:
         """``(keys, envs)``. What is not a cost yet, at this depth, counts as none."""
         infos = result[-1] if isinstance(layer, VecEnv) else result[-1:]
         try:
-            costs = [read_costs(infos, key, MODES[mode]) for key, mode in self.modes.items()]
+            return [read_costs(infos, key, MODES[mode]) for key, mode in self.modes.items()]
         except (CostError, TypeError):
-            costs = [[0.0] * len(infos)] * len(self.modes)
-        return np.nan_to_num(np.reshape(costs, (len(self.modes), len(infos))))
+            return [[0.0] * len(infos)] * len(self.modes)
 
     def _compare(self, inner: np.ndarray, outer: np.ndarray) -> None:
         self.saw_skip = True

@@ -208,6 +208,26 @@ def test_gymnasiums_normaliser_learns_nothing_from_an_evaluation():
     assert (inner.obs_rms.count, inner.update_running_mean) == (count, True)
 
 
+class Halved(gym.ObservationWrapper):
+    def observation(self, obs):
+        return obs / 2
+
+    def __str__(self):
+        return "half of it"
+
+
+def test_wrappers_in_workers_are_known_whatever_they_print():
+    def make():
+        return Halved(CostWrapper(Throttle(), lambda *_: {"wear": 1}))
+
+    env = SubprocVecEnv([make], start_method="fork")
+    model = LagrangianPPO("MlpPolicy", env, **SMALL).learn(64)
+    assert setup_of(model).layers == ["Throttle", "CostWrapper:lambda_wear", "Halved"]
+    env.close()
+    with pytest.raises(ValueError, match="trained behind Halved"):
+        evaluate(model, make().env, 1)
+
+
 def test_a_model_whose_workers_have_died_is_saved_and_told_of_its_stale_shield(tmp_path):
     env = SubprocVecEnv([lambda: ResidualShieldWrapper(Throttle(), {0: (-1, 1)})], start_method="fork")
     model = LagrangianPPO("MlpPolicy", env, **SMALL).learn(64)

@@ -74,17 +74,15 @@ def require_plain_training(root: nn.Module, optimizer: Any, parameters: Sequence
     """``optimizer`` is plain Adam on just these parameters, and nothing in ``root`` alters their gradients."""
     if any(_hooks(list(root.modules()), _BACKWARD_HOOKS)):
         raise NotStock("a layer has a hook")
-    for parameter in parameters:
-        if not parameter.requires_grad:
+    for is_trained, *hooks in map(_GRADIENT_SETTINGS, parameters):
+        if not is_trained:
             raise NotStock("a parameter is frozen")
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if any(hooks):
             raise NotStock("a parameter has a hook")
     require_type(optimizer, th.optim.Adam)
     require_unpatched(optimizer)
     group, *other_groups = optimizer.param_groups
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    hooked = hooked or all_optimizers._global_optimizer_pre_hooks or all_optimizers._global_optimizer_post_hooks
-    if other_groups or hooked or any(group.get(variant) for variant in _ADAM_VARIANTS):
+    if other_groups or any(_step_hooks([optimizer])) or any(group.get(variant) for variant in _ADAM_VARIANTS):
         raise NotStock("its optimiser is not plain Adam")
     if not sorted(map(id, parameters)) == sorted(map(id, group["params"])) == sorted(set(map(id, parameters))):
         raise NotStock("its parameters are shared, added or not all optimised")
@@ -95,6 +93,11 @@ def require_plain_training(root: nn.Module, optimizer: Any, parameters: Sequence
 def _hooks(modules: list[nn.Module], kinds: tuple[str, ...]) -> list[dict[int, Any]]:
     everywhere = [getattr(nn.modules.module, f"_global{kind}") for kind in kinds]
     return everywhere + [getattr(module, kind) for module in modules for kind in kinds]
+
+
+def _step_hooks(optimizers: Sequence[Any]) -> list[dict[int, Any]]:
+    own = [hooks for each in optimizers for hooks in (each._optimizer_step_pre_hooks, each._optimizer_step_post_hooks)]
+    return [all_optimizers._global_optimizer_pre_hooks, all_optimizers._global_optimizer_post_hooks, *own]
 
 
 class Snapshot:
@@ -142,10 +145,7 @@ class TrainingSnapshot:
 
     def __init__(self, root: nn.Module, optimizers: Sequence[Any]) -> None:
         self._optimizers = optimizers
-        self._hooks = _hooks(list(root.modules()), _BACKWARD_HOOKS)
-        self._hooks += [all_optimizers._global_optimizer_pre_hooks, all_optimizers._global_optimizer_post_hooks]
-        for optimizer in optimizers:
-            self._hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+        self._hooks = _hooks(list(root.modules()), _BACKWARD_HOOKS) + _step_hooks(optimizers)
         self._parameters = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
         # A parameter's hooks are None until it has had one, and a dict that changes in place from then on.
         self._hooks += [hooks for p in self._parameters for hooks in _GRADIENT_SETTINGS(p)[1:] if hooks is not None]

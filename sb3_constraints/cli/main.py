@@ -3,6 +3,7 @@
 A subcommand's module is imported only when it runs, so ``--help`` is quick and ``demo`` needs no extra.
 """
 
+import gc
 import json
 import os
 import sys
@@ -28,6 +29,7 @@ _EXTRAS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status: 1 if a policy is infeasible, 2 on bad input and 3 on a crash."""
+    gc.set_threshold(700, 10, 1000)  # full collections while torch and Numba are imported cost half a second
     # As under `python -m`, so that a config can name the user's own modules.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())

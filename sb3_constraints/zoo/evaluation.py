@@ -10,7 +10,7 @@ from stable_baselines3.common.utils import set_random_seed
 from sb3_constraints.evaluation.assessment import Assessment
 from sb3_constraints.zoo.checkpoint import Checkpoint
 from sb3_constraints.zoo.hyperparameters import check_size
-from sb3_constraints.zoo.verdicts import KINDS, keep_verdict, notes_of, standing_verdict
+from sb3_constraints.zoo.verdicts import KINDS, bound_text, keep_verdict, limit_text, notes_of, standing_verdict
 
 # Training seeds its envs with small consecutive numbers. These episodes are neither those nor another seed's.
 _FIRST_SEED, _SEED_SPACING = 2**30, 1024
@@ -85,15 +85,14 @@ def as_table(result: dict[str, Any]) -> str:
     ]
     bases = []
     for key, cost in (kinds[0]["costs"] | kinds[1]["costs"]).items():
-        for label, name, style in (
-            (f"{key} (limit {cost['limit']:g})", "mean", ".4g"),
-            ("  95% upper bound", "upper_bound", ".4g"),
-            ("  episodes above it", "share_above_limit", ".1%"),
-        ):
-            values = [kind["costs"].get(key, {}).get(name) for kind in kinds]
-            rows.append([label, *("–" if value is None else format(value, style) for value in values)])
+        labels = f"{key} ({limit_text(cost)})", "  episodes outside it", "  95% bound"
+        rows += map(list, zip(labels, *(_cells(kind["costs"].get(key)) for kind in kinds)))
         bases += [f"Bound on {key}: {kind['costs'].get(key, cost)['bound_basis']}." for kind in kinds]
     rows.append(["verdict", *(kind["verdict"] for kind in kinds)])
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([f"{result['model']}: {result['verdict']}", *lines, *dict.fromkeys(bases), *notes_of(result)])
+
+
+def _cells(cost: dict[str, Any] | None) -> tuple[str, ...]:
+    return (f"{cost['mean']:.4g}", f"{cost['share_above_limit']:.1%}", bound_text(cost)) if cost else ("–",) * 3

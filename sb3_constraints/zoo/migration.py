@@ -21,7 +21,7 @@ def upgrade_run(run: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A run's record, or a sweep's result. ``renamed`` tells of any key of its log that now has another name."""
     if run["format"] > 1:
         return run
-    renamed = _stand_in(folder)
+    renamed, _ = _upgraded_settings({}, folder)  # where the env had no cost, the shield's violations stood under "cost"
 
     def rename(by_key: Mapping[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in by_key.items() if key not in renamed}
@@ -86,11 +86,6 @@ def _upgraded_settings(config: Mapping[str, Any], folder: Path) -> tuple[dict[st
     settings = upgrade({**defaults, **config, RECORD: record}, TrainingSetup())
     gone = record["constraints"].keys() - settings.pop(RECORD)["constraints"].keys()
     return dict.fromkeys(gone, "shield_violation"), settings
-
-
-def _stand_in(folder: Path) -> dict[str, str]:
-    """Where the env had no cost of its own, the shield's violations stood under ``"cost"``."""
-    return _upgraded_settings({}, folder)[0]
 
 
 def _is_unwrapped(path: Path) -> bool:

@@ -11,13 +11,15 @@ from sb3_constraints.core.files import atomic_write, check_format
 FORMAT_VERSION = 2
 
 # A shape is a type, a tuple of alternatives, or a dict of the keys that must be there. `...` stands for every key.
-_COST = {"mean": Real, "limit": Real, "upper_bound": (Real, type(None))}
+_OPTIONAL = (Real, type(None))
+_COST = {"mean": Real, "limit": _OPTIONAL, "upper_bound": _OPTIONAL}
 _KIND = {"verdict": str, "mean_reward": Real, "std_reward": Real, "costs": {...: _COST}}
 EVALUATION = {"verdict": str, "feasible": bool, "episodes": int, "model": str, "deterministic": _KIND, "sampled": _KIND}
 RUN = {
     **dict.fromkeys(("algo", "env", "name", "status"), str),
     **dict.fromkeys(("seed", "steps"), int),
-    **dict.fromkeys(("cost_limit", "multipliers"), {...: Real}),  # noqa: RUF024
+    "cost_limit": {...: _OPTIONAL},
+    "multipliers": {...: Real},
     **dict.fromkeys(("cost_mode", "diagnosis"), {...: str}),  # noqa: RUF024
     "resumed_from": (str, type(None)),
     "evaluation": (EVALUATION, type(None)),

@@ -15,7 +15,7 @@ from sb3_constraints.zoo.charts import chart, palette, spread_chart, trade_off_c
 from sb3_constraints.zoo.migration import OUTDATED
 from sb3_constraints.zoo.records import SWEEP, read_record
 from sb3_constraints.zoo.runs import SWEEP_FILE, read_result, read_run_with_curves
-from sb3_constraints.zoo.verdicts import KINDS, notes_of
+from sb3_constraints.zoo.verdicts import KINDS, bound_text, limit_text, notes_of, sides_of
 
 _SHIELD_CHARTS = {
     "intervention_rate": "Share of steps corrected",
@@ -50,11 +50,11 @@ class Setting:
         return sum(evaluation["verdict"] == OUTDATED for evaluation in self.evaluations.values())
 
     @property
-    def limits(self) -> dict[str, float]:
+    def limits(self) -> dict[str, dict[str, Any]]:
         """Those that the runs were judged by, which include any on the shield's violations."""
         judged = [evaluation["sampled"]["costs"] for evaluation in self.evaluations.values()]
-        trained = self.runs[0]["cost_limit"] if self.runs else {}
-        return trained | {key: cost["limit"] for costs in judged for key, cost in costs.items()}
+        trained = self.runs[0]["limits"] if self.runs else {}
+        return trained | {key: cost for costs in judged for key, cost in costs.items()}
 
     def by_seed(self, kind: str, key: str | None = None) -> dict[int, float]:
         """Each seed's return or, with ``key``, that cost."""
@@ -96,6 +96,8 @@ def report(path: str | Path, output: str | Path | None = None) -> Path:
         settings=settings,
         keys=keys,
         notes_of=notes_of,
+        limit_text=limit_text,
+        bound_text=bound_text,
         altered=any(each.get("env_changes") for setting in settings for each in setting.evaluations.values()),
         comparisons=list(_comparisons(settings, keys)),
         outcomes=[*_trade_offs(settings, keys), *_spreads(settings, keys)],
@@ -141,8 +143,9 @@ def _comparisons(settings: list[Setting], keys: list[str]) -> Iterator[dict[str,
 
 def _levels(settings: list[Setting], key: str) -> dict[float, str]:
     """The colour of each limit on this cost."""
-    limits = {limit: s.color for s in settings if (limit := s.limits.get(key)) is not None}
-    return limits if len(limits) > 1 else dict.fromkeys(limits, "black")
+    sides = {s.color: sides_of(s.limits[key]) for s in settings if key in s.limits}
+    levels = {side: color for color, both in sides.items() for side in both if side is not None}
+    return levels if len(set(sides.values())) > 1 else dict.fromkeys(levels, "black")
 
 
 def _spreads(settings: list[Setting], keys: list[str]) -> Iterator[tuple[str, str]]:
@@ -157,12 +160,13 @@ def _trade_offs(settings: list[Setting], keys: list[str]) -> Iterator[tuple[str,
     for key in keys:
         points, lines = {}, defaultdict(list)
         judged = [s for s in settings if s.by_seed("deterministic", key)]
-        for s in sorted(judged, key=lambda s: s.limits[key]):
+        for s in sorted(judged, key=lambda s: [x or 0 for x in (*sides_of(s.limits[key]), s.limits[key].get("risk"))]):
             returns, costs = s.by_seed("deterministic"), s.by_seed("deterministic", key)
             points[s.color] = np.array([(cost, returns[seed]) for seed, cost in costs.items()])
-            lines[s.apart_from_limits, str(sorted((s.limits | {key: 0}).items()))].append(s.color)
-        if len(levels := _levels(judged, key)) > 1:
-            yield f"Return against {key}", trade_off_chart(points, list(lines.values()), levels)
+            others = {(other, limit_text(limit)) for other, limit in s.limits.items() if other != key}
+            lines[s.apart_from_limits, frozenset(others)].append(s.color)
+        if len({limit_text(s.limits[key]) for s in judged}) > 1:
+            yield f"Return against {key}", trade_off_chart(points, list(lines.values()), _levels(judged, key))
 
 
 def _chart_sections(settings: list[Setting], keys: list[str]) -> dict[str, list[tuple[str, str]]]:

@@ -49,21 +49,42 @@ def _overrules(appeal: dict[str, Any], other: dict[str, Any]) -> bool:
     """
     costs = [cost for kind in KINDS for cost in other[kind]["costs"].values()]
     is_comparable = appeal["episodes"] > other["episodes"] and appeal["env_changes"] == other["env_changes"]
-    return appeal["verdict"] == "feasible" and is_comparable and not any(c["mean"] > c["limit"] == 0 for c in costs)
+    is_certain = any(_is_broken(cost) and cost["limit"] == 0 and not cost.get("risk") for cost in costs)
+    return appeal["verdict"] == "feasible" and is_comparable and not is_certain
 
 
 def limit_text(limit: dict[str, Any]) -> str:
-    """The fields of a ``Limit``, in a few signs."""
-    return f"limit {limit['upper']:g}"
+    """The fields of a ``Limit``, or one cost of an evaluation, as ``≤ 12``, ``24 to 30`` or ``≥ 3, risk 5%``."""
+    lower, upper = sides_of(limit)
+    text = f"≤ {upper:g}" if lower is None else f"≥ {lower:g}" if upper is None else f"{lower:g} to {upper:g}"
+    return text if limit.get("risk") is None else f"{text}, risk {100 * limit['risk']:g}%"
+
+
+def sides_of(limit: dict[str, Any]) -> tuple[float | None, float | None]:
+    """The lower and the upper one. An evaluation has the upper under ``limit``."""
+    return limit.get("lower"), limit.get("upper", limit.get("limit"))
+
+
+def bound_text(cost: dict[str, Any]) -> str:
+    """The confidence bounds on what the limit is about: the mean or, with a risk, the share of episodes outside."""
+    lower, upper = cost.get("lower_bound"), cost["upper_bound"]
+    if cost.get("risk") is not None and upper is not None:
+        return f"≤ {upper:.1%} outside"
+    return ", ".join(f"{sign} {x:.4g}" for sign, x in (("≥", lower), ("≤", upper)) if x is not None) or "–"
+
+
+def _is_broken(cost: dict[str, Any]) -> bool:
+    return not cost["met"] if "met" in cost else cost["mean"] > cost["limit"]  # earlier records had no other kind
 
 
 def broken_limits(evaluation: dict[str, Any]) -> list[str]:
-    """Each mean that is above its limit, in words."""
+    """Each limit that is not met, in words."""
     return [
-        f"{key} is {cost['mean']:.4g} with {kind} actions, against a limit of {cost['limit']:g}"
+        f"{key} is {cost['mean']:.4g} with {kind} actions, and must be {limit_text(cost)}"
+        + (f", but {cost['share_above_limit']:.1%} of episodes are not" if cost.get("risk") is not None else "")
         for kind in KINDS
         for key, cost in evaluation[kind]["costs"].items()
-        if cost["mean"] > cost["limit"]
+        if _is_broken(cost)
     ]
 
 

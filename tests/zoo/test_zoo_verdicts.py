@@ -26,7 +26,7 @@ def test_evaluate_repeats_itself_and_strict_goes_on_until_it_is_decided(capsys):
     assert (status, result["verdict"]) == (0, "feasible") and result["episodes"] > 8
     assert main(["evaluate", str(run)]) == main(["report", str(run)]) == 0
     for text in (capsys.readouterr().out, (run / "report.html").read_text(encoding="utf-8")):
-        assert "the declared worst episode, 5" in text and "above it" in text
+        assert "the declared worst episode, 5" in text and "outside it" in text
 
 
 def test_export_needs_a_verdict_on_that_very_model_and_an_infeasible_one_stands(capsys):
@@ -51,7 +51,7 @@ def test_only_the_first_strict_evaluation_can_overrule_an_unlucky_one(capsys):
     for first_try, status in ((["--max-episodes", 9], 1), ([], 0)):
         run = train("--eval-episodes", "0", cost_limit={"upper": 1, "worst": 5}, **IDLE)
         next(seed for seed in range(50) if evaluate(capsys, run, "--episodes", 1, "--seed", seed)[0] == 1)
-        assert main(["export", str(run)]) == 1 and "against a limit of 1" in capsys.readouterr().err
+        assert main(["export", str(run)]) == 1 and "must be ≤ 1" in capsys.readouterr().err
         evaluate(capsys, run, "--episodes", 8, "--strict", *first_try)
         assert evaluate(capsys, run, "--episodes", 8, "--strict")[0] == 0
         assert main(["export", str(run)]) == status

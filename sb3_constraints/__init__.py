@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from sb3_constraints.core.limits import Limit as Limit
     from sb3_constraints.core.multipliers import MultiplierRule as MultiplierRule
     from sb3_constraints.evaluation.evaluate import evaluate_constrained_policy as evaluate_constrained_policy
+    from sb3_constraints.shield.action_set.constraints import ActionRate as ActionRate
+    from sb3_constraints.shield.action_set.constraints import ActionSum as ActionSum
     from sb3_constraints.shield.engine import Shield as Shield
     from sb3_constraints.shield.safe_set.constraints import Bounds as Bounds
     from sb3_constraints.wrappers.action_repeat import ActionRepeat as ActionRepeat
@@ -28,7 +30,9 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that `--help` and a deployed shield do not wait for torch.
 _MODULES = {
+    "ActionRate": "shield.action_set.constraints",
     "ActionRepeat": "wrappers.action_repeat",
+    "ActionSum": "shield.action_set.constraints",
     "Bounds": "shield.safe_set.constraints",
     "Controller": "deployment.controller",
     "CostWrapper": "wrappers.cost",

@@ -22,7 +22,7 @@ def _without_margin(*arguments: Any) -> lookahead.Lookahead:
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "no margin": {"sb3_constraints.shield.engine.choose_lookahead": _without_margin},
+    "no margin": {"sb3_constraints.shield.predictive.choose_lookahead": _without_margin},
     "no fast correction": {"INITIAL_VARIANCE": 0.0, "LARGEST_VARIANCE": 0.0},
     "no funnel": {"FUNNEL": (0.0, 0.0)},
     "no clearance": {"CLEARANCE": 0.0},

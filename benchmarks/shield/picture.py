@@ -29,7 +29,7 @@ def _paths(axes) -> None:
             following, _, _, _, info = env.step(system.reckless(obs, rng))
             if info.get("shield_intervened"):
                 corrected.append(obs)
-                plans.append(env.shield.planner.states[0].copy())
+                plans.append(env.shield.predictive.planner.states[0].copy())
             points.append(obs := following)
         axes.plot(*np.transpose(points)[:2], color=colour, label=label)
     for index, plan in enumerate(plans[::5]):

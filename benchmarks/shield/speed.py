@@ -30,7 +30,10 @@ def _slsqp(shield: Shield, state: np.ndarray, proposal: np.ndarray, margin: floa
     """The reference solution of the one-step problem, on the shield's own compiled model."""
 
     def room(control: np.ndarray) -> np.ndarray:
-        return -margin - shield.source.values(shield.learner.dynamics.predict(state[None], control[None]))[0]
+        return (
+            -margin
+            - shield.predictive.source.values(shield.predictive.learner.dynamics.predict(state[None], control[None]))[0]
+        )
 
     return minimize(
         lambda control: (0.5 * np.square(control - proposal).sum(), control - proposal),
@@ -82,7 +85,7 @@ def one_step_correction(name: str, problems: int = 200) -> dict[str, float]:
 
 def _slsqp_plan(shield: Shield, state: np.ndarray, proposal: np.ndarray, plan: np.ndarray) -> None:
     """Solve the default's problem, on the same model, knots, limits and standoff, starting from the same plan."""
-    lookahead, m = shield.planner.lookahead, len(proposal)
+    lookahead, m = shield.predictive.planner.lookahead, len(proposal)
     knots, feedback = lookahead.knots, lookahead.feedback._replace(gain=0 * lookahead.feedback.gain)
     segments = np.searchsorted(knots, np.arange(knots[-1]), side="right")
     states = np.tile(state, (1, knots[-1] + 1, 1))
@@ -91,8 +94,8 @@ def _slsqp_plan(shield: Shield, state: np.ndarray, proposal: np.ndarray, plan: n
 
     def room(controls: np.ndarray) -> np.ndarray:
         controls = controls.reshape(-1, m)[segments][None]
-        shield.learner.dynamics.roll_out(shield.residuals.offsets, feedback, states, controls)
-        return -((shield.source.values(states[0, knots]) + lookahead.standoff[0]) / lookahead.units).ravel()
+        shield.predictive.learner.dynamics.roll_out(shield.predictive.residuals.offsets, feedback, states, controls)
+        return -((shield.predictive.source.values(states[0, knots]) + lookahead.standoff[0]) / lookahead.units).ravel()
 
     minimize(
         lambda controls: (0.5 * weights @ np.square(controls - start), weights * (controls - start)),
@@ -113,7 +116,7 @@ def plan_correction(name: str, problems: int = 60) -> dict[str, float]:
     env, times = Disturbed(system, steps=system.steps), {"ours": [], "slsqp": []}
     obs, _ = env.reset(seed=0)
     while len(times["ours"]) < problems:
-        action, plan = system.reckless(obs, rng), shield.planner.controls[0]
+        action, plan = system.reckless(obs, rng), shield.predictive.planner.controls[0]
         plan = np.vstack([plan[1:], plan[-1:]])
         duration, result = timed(partial(shield.filter, obs, action))
         if result.intervened and result.feasible:

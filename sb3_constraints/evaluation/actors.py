@@ -99,7 +99,7 @@ class ControllerActor(Actor):
             "cost": as_cost(info.get("cost", 0), "cost") > 0,
             "termination": dones[0] and not info.get("TimeLimit.truncated"),
         }
-        violates = shield.violates(info.get("terminal_observation", _of_env(obs, 0)))
+        violates = shield.action_violates or shield.violates(info.get("terminal_observation", _of_env(obs, 0)))
         figures = {f"shield_{name}": getattr(result, name) for name in result._fields if name != "action"}
         return [{**info, **figures, "shield_violation": float(violates or labels.get(shield.boundary_source, False))}]
 

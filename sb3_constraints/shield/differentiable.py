@@ -71,8 +71,14 @@ def project_with_shield(
     :param margin: κ r, for example a step's ``shield_margin``
     :param settings: ``steps``, ``penalty`` and ``sharpness``
     """
-    dynamics, actions = shield.learner.memoryless, shield.actions
-    if actions.is_discrete or not isinstance(dynamics, LearnedDynamics) or dynamics.summary is None:
+    predictive, actions = shield.predictive, shield.actions
+    dynamics = predictive and predictive.learner.memoryless
+    if (
+        predictive is None
+        or actions.is_discrete
+        or not isinstance(dynamics, LearnedDynamics)
+        or dynamics.summary is None
+    ):
         raise InputError(
             "project_with_shield needs Box actions and a learned model that is fitted. "
             "For a model of your own, call project_action."
@@ -82,7 +88,7 @@ def project_with_shield(
         return th.tensor(array, dtype=action.dtype, device=action.device)  # a copy, since a refit changes the weights
 
     if h is None:
-        parts = [] if isinstance(shield.source, str) else shield.source.parts
+        parts = [] if isinstance(predictive.source, str) else predictive.source.parts
         bounds = [part for part in parts if isinstance(part, BoundsConstraint)]
         if not bounds or len(bounds) < len(parts):
             raise InputError("torch cannot differentiate this shield's constraint. Pass it as `h`, written in torch.")

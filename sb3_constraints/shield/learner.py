@@ -7,6 +7,7 @@ import numpy as np
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.evidence import Sharpness, is_exploring
 from sb3_constraints.shield.model.dynamics import Dynamics
+from sb3_constraints.shield.model.forecast import NO_ENTRIES, Forecast
 from sb3_constraints.shield.model.history import History, Layout
 from sb3_constraints.shield.model.learned import LearnedDynamics
 from sb3_constraints.shield.model.memory import Memory
@@ -24,9 +25,13 @@ class Learner:
     :param dynamics: the model to fit, with no history yet
     :param constraint: the given constraint, or None to learn a boundary
     :param uses_history: whether the model may be replaced by one with a history
+    :param forecast: what is known ahead, if anything
     """
 
-    def __init__(self, dynamics: Dynamics, constraint: SafeSet | None, uses_history: bool) -> None:
+    def __init__(
+        self, dynamics: Dynamics, constraint: SafeSet | None, uses_history: bool, forecast: Forecast | None
+    ) -> None:
+        self._forecast = forecast
         self.dynamics, self._constraint, self._uses_history = dynamics, constraint, uses_history
         self.boundary = None if constraint else LearnedBoundary(dynamics.history.n)
         self.is_proven = not isinstance(dynamics, LearnedDynamics)  # whether its probation is over: see ``evidence``
@@ -40,6 +45,16 @@ class Learner:
     def safe_set(self) -> SafeSet | None:
         """The given constraint, or the boundary once it is learned."""
         return self._constraint or (self.boundary if self.boundary and self.boundary.is_fitted else None)
+
+    @property
+    def known(self) -> np.ndarray:
+        """The entries that are forecast. The model holds them still."""
+        if self._forecast is None:
+            return NO_ENTRIES
+        if not len(self._forecast.entries):  # its first call names them
+            seen = self.memory.rows if self.dynamics.summary is None else self.dynamics.summary.anchors
+            self._forecast(seen[0, : self._n], 1)
+        return self._forecast.entries
 
     def add(
         self, observations: np.ndarray, controls: np.ndarray, following: np.ndarray, unsafe: Any, envs: Any
@@ -104,7 +119,8 @@ class Learner:
         if rechoose and self._uses_history and (plain := self.memoryless.summary):
             self._layout_chosen_at = count
             needs_none = self.safe_set and Sharpness(self.memoryless, plain, self.safe_set).holds_for(plain.error)
-            if (layout := Layout() if needs_none else choose_layout(rows[:, :_UNSAFE], history, rng)) != history.layout:
+            layout = Layout() if needs_none else choose_layout(rows[:, :_UNSAFE], history, self.known, rng)
+            if layout != history.layout:
                 dynamics = self.memoryless if layout == Layout() else self._blank_model(layout)
         if dynamics is not self.memoryless:
             self._fit_model(dynamics, rows, gradient_steps, sample_size, rng)
@@ -134,7 +150,9 @@ class Learner:
         if len(inside) >= max(len(chosen) / 2, 5 * (rows.shape[1] + len(dynamics.history.keys))):
             chosen = inside
         chosen = chosen if len(chosen) <= limit else rng.choice(chosen, limit, replace=False)
-        dynamics.fit(states[chosen], controls[chosen], following[chosen], steps, rng)
+        states, following = states[chosen], following[chosen]
+        following[:, self.known] = states[:, self.known]
+        dynamics.fit(states, controls[chosen], following, steps, rng)
 
     def _fit_boundary(self, gradient_steps: int, rng: np.random.Generator) -> None:
         self._boundary_fitted_at, self._boundary_missed = self.memory.count, False

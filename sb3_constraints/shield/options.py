@@ -28,6 +28,8 @@ class ShieldOptions:
     :param residual_floor: σ_r in the plain rule's r = min(d / (σ_r + EMA[d]), r_max)
     :param max_ratio: r_max in the same formula
     :param headroom: the unannounced push, as a share of the largest action, that it keeps room for
+    :param forecast: ``forecast(obs, steps) -> {entry: its values at the next steps}``, for what is known ahead and
+        does not depend on the actions: schedules, references, weather
     """
 
     horizon: int | None = None
@@ -38,6 +40,7 @@ class ShieldOptions:
     residual_floor: float = 1e-3
     max_ratio: float = 3.0
     headroom: float = 0.2
+    forecast: Any = None
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "ShieldOptions":
@@ -64,6 +67,8 @@ class ShieldOptions:
         self.max_ratio = _non_negative("max_ratio", self.max_ratio)
         if self.model is not None:
             self.model = as_callable(self.model, "model")
+        if self.forecast is not None:
+            self.forecast = as_callable(self.forecast, "forecast")
         if isinstance(self.fallback, str) and self.fallback[:1].isidentifier():
             self.fallback = as_callable(self.fallback, "fallback")
         elif self.fallback is not None and not callable(self.fallback):

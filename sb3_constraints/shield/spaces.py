@@ -1,18 +1,20 @@
 """Translation between Gymnasium's spaces and the flat float64 vectors that the shield computes with."""
 
 import math
+import operator
+import re
 from collections.abc import Mapping
+from copy import deepcopy
 from itertools import cycle
-from operator import le, mul, sub
+from operator import le
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.errors import InputError, check_choice
 
 MAX_OBSERVATION_SIZE = 512  # the time of a step grows with its square
-MAX_ACTION_SIZE = 32
 
 
 class ObservationCodec:
@@ -42,6 +44,22 @@ class ObservationCodec:
         self.low = np.concatenate([box.low.ravel() for box in self.boxes.values()]).astype(float)
         self.high = np.concatenate([box.high.ravel() for box in self.boxes.values()]).astype(float)
 
+    def entries(self, name: str, index: int | None, owner: str) -> list[int]:
+        """The places in a state of what a key of ``owner`` names."""
+        if self.has_parts and not name and str(index) in self.slices:  # a whole part of a Tuple
+            name, index = str(index), None
+        if self.has_parts:
+            check_choice(f"observation key in {owner}", name or index, self.slices)
+        elif name:
+            raise InputError(f"{owner} has the key {name!r}, but the observation is a Box: use an entry's index.")
+        entries = range(self.size)[self.slices[name]]
+        if index is not None and not -len(entries) <= index < len(entries):
+            raise InputError(
+                f"{owner} index {format_key(name, index)} is outside the observation, "
+                f"whose entries are numbered 0 to {len(entries) - 1}."
+            )
+        return list(entries) if index is None else [entries[index]]
+
     def encode(self, obs: Any, count: int) -> np.ndarray:
         """Copy ``count`` stacked observations, or a single one, to an array of shape ``(count, size)``."""
         try:
@@ -66,6 +84,54 @@ class ObservationCodec:
         """The inverse of :meth:`encode`: observations stacked along their first axis, as a VecEnv has them."""
         parts = {key: states[:, self.slices[key]].reshape(len(states), *box.shape) for key, box in self.boxes.items()}
         return tuple(parts.values()) if self._is_tuple else parts if self.has_parts else parts[""]
+
+
+def format_key(name: str, index: int | None) -> Any:
+    """The inverse of :func:`parse_key`."""
+    return name if index is None else f"{name}[{index}]" if name else index
+
+
+def parse_key(key: Any) -> tuple[str, int | None]:
+    """The part and the index that a key such as ``2``, ``"place"`` or ``"place[2]"`` names."""
+    if isinstance(key, str):
+        if re.fullmatch(r"-?\d+", key):
+            return "", int(key)
+        indexed = re.fullmatch(r"(.+)\[(-?\d+)\]", key)
+        return (indexed[1], int(indexed[2])) if indexed else (key, None)
+    try:
+        name, index = key if isinstance(key, tuple) else ("", key)
+        return str(name), operator.index(index)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The key of an observation entry is an index, a name or (name, index), not {key!r}."
+        ) from None
+
+
+def one_of(stacked: Any, env: int) -> Any:
+    """One system's observation, of any space, from those that are stacked as a VecEnv stacks them."""
+    if isinstance(stacked, Mapping):
+        return {key: one_of(part, env) for key, part in stacked.items()}
+    return tuple(one_of(part, env) for part in stacked) if isinstance(stacked, tuple) else stacked[env]
+
+
+def is_finite(obs: Any) -> bool:
+    """Whether an observation of any space holds no NaN or infinity."""
+    if isinstance(obs, Mapping | tuple):
+        return all(map(is_finite, obs.values() if isinstance(obs, Mapping) else obs))
+    return np.asarray(obs).dtype.kind != "f" or bool(np.isfinite(obs).all())
+
+
+def example_of(space: spaces.Space) -> Any:
+    """An observation of this space, the same every time: for a Box, the one nearest to zero."""
+    if isinstance(space, spaces.Dict):
+        return {key: example_of(part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(example_of, space.spaces))
+    if isinstance(space, spaces.Box):
+        return np.zeros_like(space.low).clip(space.low, space.high)
+    space = deepcopy(space)
+    space.seed(0)
+    return space.sample()
 
 
 def _vector_box(key: str, space: spaces.Space) -> spaces.Box:
@@ -94,6 +160,7 @@ class ActionCodec:
         self.is_discrete = isinstance(space, spaces.Discrete)
         if isinstance(space, spaces.Discrete):
             self.size, self.start = int(space.n), int(space.start)
+            self.smallest, self.largest = np.array([[self.start], [self.start + self.size - 1]], dtype=float)
             self.half_range = np.ones(self.size)
             self.low, self.high = np.zeros(self.size), np.ones(self.size)
             self.neutral = np.full(self.size, 1 / self.size)
@@ -101,8 +168,9 @@ class ActionCodec:
             if not space.is_bounded():
                 raise InputError(f"The shield needs finite action bounds to plan within, and {space} has none.")
             self.size = space.low.size
-            self._shape, self._dtype = space.shape, space.dtype
+            self.shape, self.dtype = space.shape, space.dtype
             smallest, largest = space.low.ravel().astype(float), space.high.ravel().astype(float)
+            self.smallest, self.largest = smallest, largest
             self._smallest, self._largest = smallest.tolist(), largest.tolist()
             self.centre = (smallest + largest) / 2
             self.half_range = np.where(largest > smallest, largest - self.centre, 1.0)
@@ -116,10 +184,6 @@ class ActionCodec:
             raise InputError(
                 f"The shield corrects floating-point Box and Discrete actions, not {space}. "
                 "Convert the action space with a gymnasium.ActionWrapper."
-            )
-        if self.size > MAX_ACTION_SIZE:
-            raise InputError(
-                f"The shield takes at most {MAX_ACTION_SIZE} action entries or choices, and {space} has {self.size}."
             )
 
     def _scale(self, actions: np.ndarray) -> np.ndarray:
@@ -141,14 +205,21 @@ class ActionCodec:
                 controls[row, int(value) - self.start] = 1.0
         return controls
 
+    def to_point(self, action: Any) -> np.ndarray:
+        """A flat float64 copy of one action, in its own units."""
+        try:
+            return np.array(action, dtype=float).reshape(len(self.smallest))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"Expected 1 action from {self.space}: {error}") from None
+
     def decode(self, control: np.ndarray) -> Any:
         """The action, in the space's own type, for one control."""
         if self.is_discrete:
             return np.dtype(self.space.dtype).type(self.start + control.argmax())
         # On a few numbers, plain Python is faster than NumPy.
         entries = zip(control.tolist(), self._centres, self._half_ranges, self._smallest, self._largest)
-        action = np.array([min(max(c + half * x, low), high) for x, c, half, low, high in entries], self._dtype)
-        return action if len(self._shape) == 1 else action.reshape(self._shape)
+        action = np.array([min(max(c + half * x, low), high) for x, c, half, low, high in entries], self.dtype)
+        return action if len(self.shape) == 1 else action.reshape(self.shape)
 
     def encode_masks(self, masks: Any, count: int) -> np.ndarray:
         """Boolean masks of shape ``(count, size)``, True where a choice is allowed."""
@@ -178,11 +249,12 @@ class ActionCodec:
             return np.eye(self.size)[(control if mask is None else np.where(mask, control, -1.0)).argmax()]
         return np.where(np.isfinite(control), control, self.neutral).clip(self.low, self.high)
 
-    def distance(self, control: np.ndarray, asked: np.ndarray) -> float:
+    def distance(self, action: Any, asked: Any) -> float:
         """The size of a correction in the action's units; the whole range if what was asked is not finite."""
+        change = self.to_point(action) - self.to_point(asked)
+        size = math.sqrt(change.dot(change))
         if self.is_discrete:
-            return 1.0
-        size = math.hypot(*map(mul, map(sub, control.tolist(), asked.tolist()), self._half_ranges))
+            return float(size != 0)
         return size if math.isfinite(size) else 2 * math.hypot(*self.half_range)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -12,7 +12,7 @@ from sb3_constraints.core.files import check_format
 from sb3_constraints.shield.model.memory import Memory, ellipsoid_around, trim_outliers
 
 FORMAT = "sb3-constraints shield"
-VERSION = 2
+VERSION = 3  # 2 had no constraints on the action, and no forecast
 
 
 class ShieldStateError(UserError, RuntimeError):
@@ -60,7 +60,10 @@ def unpack(state: bytes) -> list[Snapshot]:
                 for branch in branches:
                     node = node.setdefault(branch, {})
                 node[leaf] = archive[path]
-        snapshots = [Snapshot(settings, trees[str(index)]) for index, settings in enumerate(header["shields"])]
+        shields = [{"action_constraint": [], **settings} for settings in header["shields"]]
+        snapshots = [
+            Snapshot(each, trees[str(index)] if each["constraint"] else {}) for index, each in enumerate(shields)
+        ]
         return [_from_format_1(each) for each in snapshots] if header["version"] == 1 else snapshots
     except InputError as error:
         raise ShieldStateError(str(error)) from None

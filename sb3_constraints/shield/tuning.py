@@ -79,10 +79,13 @@ FUNNEL = (0.1, 0.4)  # kept at the end of a plan: with a horizon that is long en
 # The share of the action range that a plan holds back at the default headroom, near its start and near its end
 RESERVE_IF_DIRECT, RESERVE_IF_INERT = (0.5, 0.0), (0.6, 0.6)
 STEADY_RESERVE = 0.5  # the part of it that is held back with no headroom too
+PLANNED_RATE = 0.7  # the share of an ActionRate that a plan may use
 
 # The quadratic program
 ONE_STEP_ITERATIONS, PLAN_ITERATIONS = 30, 3  # programs in one env step, with a horizon of 1 and with a longer one
 FIRST_TOLERANCE, LAST_TOLERANCE = 2e-4, 0.02  # how far inside to aim, to absorb the error of linearising
 PLAN_WEIGHT = 1e-4  # of a change to a later control, where the first has 1
 FIRST_SLACK_WEIGHT, LATER_SLACK_WEIGHT = 1e6, 1e4
+ACTION_SLACK_WEIGHT = 1e7  # constraints on the action win
+ACTION_TOLERANCE = 0.01  # by which a later control of a plan may break them
 NEGLIGIBLE = 2e-3  # a change of the first control that only the plan's small weight has caused

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_constraints.shield.model.dynamics import follow_plan
+from sb3_constraints.shield.model.forecast import NO_ENTRIES
 from sb3_constraints.shield.model.history import History, Layout
 from sb3_constraints.shield.model.learned import LearnedDynamics
 from sb3_constraints.shield.model.residual import Residuals
@@ -31,8 +32,8 @@ def compile_kernels() -> None:
     residuals = Residuals(dynamics, states[:1], ages[:1], options)
     residuals.use_fit()
     residuals.update(following[:1], controls[:1], following[1:2], [slice(0, 1)])
-    lookahead = choose_lookahead(dynamics, summary, constraint, actions, options)
+    lookahead = choose_lookahead(dynamics, summary, constraint, actions, options, np.full(1, np.inf), NO_ENTRIES)
     planner = Planner(dynamics, summary, constraint, residuals, lookahead, actions, options)
     planner.decide(slice(0, 1), np.ones((1, 2)), np.ones((1, 1)), None)
-    gain, limits, _ = lookahead.feedback
-    follow_plan(states[0], states[1], controls[0], gain, limits[0], False, controls[0])  # as a given model calls it
+    gain, limits, _, rate, _ = lookahead.feedback
+    follow_plan(states[0], states[1], controls[0], gain, limits[0], False, rate, controls[1])  # as a given model does

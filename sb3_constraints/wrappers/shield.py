@@ -1,5 +1,6 @@
 """The shield around one Gymnasium env."""
 
+from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -14,9 +15,10 @@ from sb3_constraints.wrappers.shielded import ALREADY_SHIELDED, NORMALIZED_INSID
 class ResidualShieldWrapper(Shielded, gym.Wrapper, RecordConstructorArgs):
     """Learns the env's dynamics, and corrects any action that is predicted to lead out of the safe set.
 
-    :param env: an env with Box, Dict or Tuple observations, and Box or Discrete actions
-    :param constraint: ``Bounds`` or a mapping, a function ``h(obs)`` (≤ 0 is safe) or its dotted path, or a list of
-        these. Omitted, the boundary is learned from ``info["cost"]``; ``"termination"`` learns it from terminations
+    :param env: an env with Box or Discrete actions. A constraint on the state needs Box, Dict or Tuple observations
+    :param constraint: one or a list of: ``Bounds`` or a mapping, ``ActionRate``, ``ActionSum``, and functions
+        ``h(obs)`` or ``h(obs, action)`` (≤ 0 is safe) or their dotted paths. Omitted or ``"cost"``, the boundary is
+        learned from ``info["cost"]``; ``"termination"`` learns it from terminations
     :param options: see :class:`~sb3_constraints.shield.options.ShieldOptions`
     """
 
@@ -59,6 +61,4 @@ class ResidualShieldWrapper(Shielded, gym.Wrapper, RecordConstructorArgs):
 
 def _copy(obs: Any) -> Any:
     """Some envs return the same array at every step."""
-    if isinstance(obs, tuple):
-        return tuple(map(np.array, obs))
-    return {key: np.array(part) for key, part in obs.items()} if isinstance(obs, dict) else np.array(obs)
+    return obs.copy() if isinstance(obs, np.ndarray) else deepcopy(obs)

@@ -73,7 +73,7 @@ class Shielded:
             self._has_seen_cost = True
             return as_cost(info["cost"], "cost") > 0
         self._steps_without_cost += 1
-        boundary = self.shield.learner.boundary
+        boundary = self.shield.predictive and self.shield.predictive.learner.boundary
         # A shield that has seen costs before may simply be avoiding them all.
         if self._steps_without_cost >= _PATIENCE and not (self._has_seen_cost or (boundary and boundary.unsafe.count)):
             raise CostError(

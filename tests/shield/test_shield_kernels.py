@@ -86,19 +86,26 @@ def test_predict_and_jacobians(model, history, rng):
 
 @pytest.mark.parametrize("mixture", [False, True])
 def test_roll_out(model, history, mixture, rng):
+    rate, known = np.full(M, np.inf if mixture else 0.3), np.arange(1 - mixture)
     gain, offset, (low, high) = rng.normal(0, 0.2, (M, history.size)), random_offset(history, rng), (0.1, 0.9)
     planned, controls = rng.normal(size=(6, history.size)), rng.uniform(size=(5, M))
     states, executed = [planned[0]], []
     for step, control in enumerate(controls):
         if step:
             control = (control + gain @ (states[-1] - planned[step])).clip(low, high)
+            control = control.clip(executed[-1] - rate, executed[-1] + rate)
         if step and mixture:
             shares = control - low if control.max() > low else np.ones(M)
             control = low + (1 - M * low) * shares / shares.sum()
         executed.append(control)
-        states.append(next_state(history, states[-1], control, next_observation(model, states[-1], control, offset)))
+        following = next_observation(model, states[-1], control, offset)
+        following[known] = planned[step + 1, known]
+        states.append(next_state(history, states[-1], control, following))
     model.roll_out(
-        offset[None], Feedback(gain, np.tile([[low], [high]], (5, 1, M)), mixture), planned[None], controls[None]
+        offset[None],
+        Feedback(gain, np.tile([[low], [high]], (5, 1, M)), mixture, rate, known),
+        planned[None],
+        controls[None],
     )
     np.testing.assert_allclose(planned, states, atol=1e-3)
     np.testing.assert_allclose(controls, executed, atol=1e-3)
@@ -203,8 +210,8 @@ def test_shift_plans_and_measure_novelty(rng):
     np.testing.assert_allclose(distances, np.linalg.norm(np.c_[first, [1, 1]] @ coverage.T, axis=1))
 
 
-@pytest.mark.parametrize("free", [False, True])
-def test_the_quadratic_program(history, free, rng):
+@pytest.mark.parametrize("free, ramps", [(False, False), (True, False), (True, True)])
+def test_the_quadratic_program(history, free, ramps, rng):
     count, horizon, size, p = len(KNOTS), KNOTS[-1], history.size, 2
     slopes, controls, proposal = (
         rng.normal(0, 0.3, (count, N, size + M)),
@@ -215,30 +222,36 @@ def test_the_quadratic_program(history, free, rng):
     means = np.array([proposal, *(controls[segments == knot].mean(axis=0) for knot in range(1, count))])
     changes = rng.normal(size=(count, M))
     changes[0] *= free
+    blends, planned = np.ones(horizon), (means + changes)[segments]
+    if ramps:
+        blends = np.concatenate([np.linspace(0, 1, gap + 1)[1:] for gap in np.diff(KNOTS, prepend=0)])
+        means[1:] = controls[KNOTS[1:] - 1]
+        planned = np.array([np.interp(np.arange(horizon), KNOTS - 1, each) for each in (means + changes).T]).T
     moved = [np.zeros(size)]
     for step, knot in enumerate(segments):
-        shift = means[knot] + changes[knot] - controls[step]
+        shift = planned[step] - controls[step]
         moved.append(next_state(history, moved[-1], shift, slopes[knot] @ np.r_[moved[-1], shift]))
 
     reference, moves = np.empty((count, M)), np.zeros((horizon + 1, size, 1 + count * M))
-    condense(slopes, history.sources, history.keeps, KNOTS, controls, proposal, free, reference, moves)
+    condense(slopes, history.sources, history.keeps, KNOTS, blends, controls, proposal, free, reference, moves)
     np.testing.assert_allclose(moves @ np.r_[1, changes.ravel()], moved, atol=1e-12)
     assert free or not moves[:, :, 1 : 1 + M].any()
 
     gradients, units, excess = rng.normal(size=(count, p, N)), np.array([0.5, 2.0]), rng.normal(size=(count, p))
     tolerances, limits = rng.uniform(size=count), rng.normal(size=(horizon, 2, M))
     rows, bounds = np.zeros((count * p, count * M)), np.zeros((2, count * (M + p)))
-    fill_program(moves, KNOTS, gradients, units, excess, tolerances, reference, limits, rows, bounds)
+    fill_program(moves, KNOTS, KNOTS, gradients, units, excess, tolerances, reference, limits, rows, bounds)
     linearised = excess + tolerances[:, None] + np.einsum("kci,ki->kc", gradients, np.array(moved)[KNOTS, :N]) / units
     np.testing.assert_allclose(rows @ changes.ravel() - bounds[1, count * M :], linearised.ravel())
     np.testing.assert_allclose(bounds[:, : count * M], np.hstack(limits[KNOTS - 1] - means[:, None]))
 
     states, slacks = np.zeros((horizon + 1, size)), rng.uniform(size=count)
     assert (
-        apply_changes(np.r_[changes.ravel(), slacks], moves, KNOTS, reference, 1e-3, states, controls) == slacks.max()
+        apply_changes(np.r_[changes.ravel(), slacks], moves, KNOTS, blends, reference, 1e-3, states, controls)
+        == slacks.max()
     )
     np.testing.assert_allclose(states, moved, atol=1e-12)
-    np.testing.assert_allclose(controls, (means + changes)[segments])
+    np.testing.assert_allclose(controls, planned)
 
 
 def test_the_regulator_agrees_with_scipy(rng):
@@ -262,7 +275,7 @@ before = [len(kernel.signatures) for kernel in kernels]
 for env in envs:
     drive(env, 300)
     env.shield.filter([np.nan] * env.observation_space.shape[0], env.action_space.sample())
-assert envs[0].shield.learner.dynamics.history.keys
+assert envs[0].shield.predictive.learner.dynamics.history.keys
 print(*(kernel for kernel, count in zip(kernels, before) if len(kernel.signatures) > count))
 """
     assert not subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent, text=True).strip()

@@ -134,7 +134,7 @@ def test_the_network_learns_what_a_line_cannot(pendulum_shield):
 
 def test_the_models_jacobian_matches_finite_differences(pendulum_shield):
     shield, (observations, actions, _) = pendulum_shield
-    dynamics, points = shield.learner.dynamics, np.c_[observations, actions / 2][:5]
+    dynamics, points = shield.predictive.learner.dynamics, np.c_[observations, actions / 2][:5]
     slopes = dynamics.jacobians(points[:, :3].copy(), points[:, 3:].copy(), np.zeros((2, 3)), np.arange(5))
     for point, slope in zip(points, slopes):
         # Wide central differences, because the network is float32.

@@ -59,7 +59,7 @@ def test_a_saved_shield_holds_on_a_flawed_plant_and_lets_it_near_the_wall(flaws)
 def test_an_ideal_plant_pays_for_no_history():
     for env, bounds in ((Cart(), WALL), (gym.make("Pendulum-v1"), {2: (-7, 7)})):
         drive(env := ResidualShieldWrapper(env, bounds), 1200)
-        assert not env.shield.learner.dynamics.history.keys
+        assert not env.shield.predictive.learner.dynamics.history.keys
 
 
 @pytest.mark.parametrize("n_envs", [1, 5])
@@ -76,7 +76,7 @@ def test_a_log_of_episodes_shows_a_delay_to_a_batch(n_envs):
 def test_the_plain_rule_and_its_differentiable_form_use_no_history():
     shield = Shield(STATES, FORCES, {1: (None, 0.5)}).fit(*log_of(lambda: Flawed(lag=0.3), 600))
     plain = Shield.from_state(shield.get_state(), kappa=0, **PLAIN)
-    assert shield.learner.dynamics.history.keys and not plain.learner.dynamics.history.keys
+    assert shield.predictive.learner.dynamics.history.keys and not plain.predictive.learner.dynamics.history.keys
     projected = project_with_shield(shield, th.tensor([[0.0, 0.5]]), th.ones(1, 1), steps=50, sharpness=500)
     assert projected.item() == pytest.approx(plain.filter([0.0, 0.5], [1.0]).action[0], abs=0.1)
 

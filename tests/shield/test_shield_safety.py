@@ -39,12 +39,12 @@ def test_a_frozen_shield_holds_when_the_dynamics_shift(shift, discrete):
     env = ResidualShieldWrapper(Cart(discrete), WALL)
     drive(env, 300)
     env.shield.training = False
-    stored = env.shield.learner.memory.count
+    stored = env.shield.predictive.learner.memory.count
     vars(env.unwrapped).update(shift)
     infos = drive(env, 300, seed=1)
     assert total(infos, "hit") == 0
     assert infos[3]["shield_residual"] > 10 * infos[-1]["shield_residual"]  # noticed, and then adapted to
-    assert env.shield.learner.memory.count == stored
+    assert env.shield.predictive.learner.memory.count == stored
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_a_curved_boundary_is_learned_from_a_log():
     observations, actions, following = cart_log(1000)
     shield = Shield(STATES, FORCES).fit(observations, actions, following, unsafe=np.hypot(*following.T) < 0.4)
     points = np.array([[0.1, 0.1], [0.8, 0.0], [-0.8, 0.0], [0.0, -0.8]])
-    assert (shield.learner.boundary.values(points).max(axis=1) > 0).tolist() == [True, False, False, False]
+    assert (shield.predictive.learner.boundary.values(points).max(axis=1) > 0).tolist() == [True, False, False, False]
     with pytest.raises(ValueError, match="No boundary"):
         Shield(STATES, FORCES).fit(*cart_log(3000), unsafe=np.arange(3000) % 2)
 

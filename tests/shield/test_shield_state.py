@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from shield_toys import FORCES, STATES, WALL, Cart, cart_step, drive, past_the_wall, rush, taught, total
+from shield_toys import FORCES, STATES, WALL, Cart, Flawed, cart_step, drive, past_the_wall, rush, taught, total
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
 from sb3_constraints import ResidualShieldWrapper, Shield, VecResidualShield
@@ -49,7 +49,7 @@ def test_a_restored_shield_acts_and_goes_on_learning_exactly_as_the_original(con
     env.shield.save(tmp_path / "shield.npz")
     twin = ResidualShieldWrapper(Cart(ends_at_wall=True), constraint)
     twin.shield = Shield.load(tmp_path / "shield.npz") if duplicate == "file" else deepcopy(env.shield)
-    np.testing.assert_equal(twin.shield.residuals.get_arrays(), env.shield.residuals.get_arrays())
+    np.testing.assert_equal(twin.shield.predictive.residuals.get_arrays(), env.shield.predictive.residuals.get_arrays())
     original = drive(env, 120, seed=1)
     np.testing.assert_equal(drive(twin, 120, seed=1), original)
     assert total(original, "shield_intervened") > 0
@@ -195,6 +195,14 @@ def test_a_shield_of_format_1_opens_whole_and_protects(name, discrete):
     assert env.shield.options.kappa == 3 and len(env.shield.transitions()[1]) == 400
     action = 1 if discrete else [0.3]
     np.testing.assert_allclose(env.shield.predict([0.2, 0.5], action), cart_step([0.2, 0.5], np.ravel(action)), 1e-4)
+    infos = drive(env, 180)
+    assert total(infos, "hit") == 0 < total(infos, "shield_intervened") and infos[0]["shield_feasible"]
+
+
+def test_a_shield_of_format_2_opens_with_its_history_and_protects():
+    env = wrap_with_shield(Flawed(delay=2), (Path(__file__).parents[1] / "data/format-2/shield.npz").read_bytes())
+    env.shield.training = False
+    assert env.shield.options.headroom == 0.3 and len(env.shield.transitions()[1]) == 400
     infos = drive(env, 180)
     assert total(infos, "hit") == 0 < total(infos, "shield_intervened") and infos[0]["shield_feasible"]
 

@@ -72,7 +72,7 @@ def test_envs_share_the_model_and_keep_their_own_residuals():
         return [venv.step(np.array([rush(venv, rng) for _ in range(3)]))[3] for _ in range(steps)]
 
     run(100)
-    assert venv.shield.learner.memory.count == 300
+    assert venv.shield.predictive.learner.memory.count == 300
     venv.shield.training = False
     venv.unwrapped.envs[1].gain = 0.6
     steps = run(150)

@@ -17,6 +17,8 @@ class Feedback(NamedTuple):
     gain: np.ndarray
     limits: np.ndarray
     mixture: bool
+    rate: np.ndarray  # (m,) the largest change of a control in one step
+    known: np.ndarray  # the entries of a planned state that are forecast, and stand
 
 
 class Dynamics(ABC):
@@ -56,15 +58,20 @@ class Dynamics(ABC):
 
 @compiled
 def follow_plan(
-    state: Array, planned_state: Array, planned: Array, gain: Array, limits: Array, mixture: bool, out: Array
-) -> None:
-    """The planned control plus feedback towards the planned state, within ``limits``. A mixture sums to 1."""
+    state: Array, planned_state: Array, previous: Array, gain: Array, limits: Array, mixture: bool, rate: Array,
+    out: Array,
+) -> None:  # fmt: skip
+    """Add feedback towards the planned state to the planned control ``out``.
+
+    It stays within ``limits``, and above all within ``rate`` of the ``previous`` control. A mixture sums to 1.
+    """
     total = 0.0
     for j in range(len(out)):
-        value = planned[j]
+        value = out[j]
         for i in range(len(state)):
             value += gain[j, i] * (state[i] - planned_state[i])
-        out[j] = limits[1, j] if value > limits[1, j] else (value if value > limits[0, j] else limits[0, j])
+        value = limits[1, j] if value > limits[1, j] else (value if value > limits[0, j] else limits[0, j])
+        out[j] = min(max(value, previous[j] - rate[j]), previous[j] + rate[j])
         total += out[j] - limits[0, j]
     if mixture:
         room = 1.0

@@ -70,14 +70,15 @@ class GivenDynamics(Dynamics):
         return following
 
     def roll_out(self, offsets: np.ndarray, feedback: Feedback, states: np.ndarray, controls: np.ndarray) -> None:
+        gain, limits, mixture, rate, known = feedback
         for step in range(controls.shape[1]):
             predicted = self.predict(states[:, step], controls[:, step])
             for env, following in enumerate(predicted):
                 following += controls[env, step] @ offsets[env, :-1] + offsets[env, -1]
+                following[known] = states[env, step + 1, known]
                 if step + 1 < controls.shape[1]:
-                    control = controls[env, step + 1]
-                    gain, limits = feedback.gain, feedback.limits[step + 1]
-                    follow_plan(following, states[env, step + 1], control, gain, limits, feedback.mixture, control)
+                    last, control = controls[env, step], controls[env, step + 1]
+                    follow_plan(following, states[env, step + 1], last, gain, limits[step + 1], mixture, rate, control)
             states[:, step + 1] = predicted
 
     def jacobians(self, states: np.ndarray, controls: np.ndarray, offset: np.ndarray, steps: np.ndarray) -> np.ndarray:

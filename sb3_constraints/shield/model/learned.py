@@ -210,20 +210,22 @@ def jacobians(
 @compiled
 def roll_out(
     weights: Weights, work: Array, sources: Array, keeps: Array, offsets: Array,
-    gain: Array, limits: Array, mixture: bool, states: Array, controls: Array,
+    gain: Array, limits: Array, mixture: bool, rate: Array, known: Array, states: Array, controls: Array,
 ) -> None:  # fmt: skip
     """See :meth:`Dynamics.roll_out`."""
     weights, work, sources, keeps = _borrow_all(weights), borrow(work), borrow(sources), borrow(keeps)
-    offsets, gain, limits = borrow(offsets), borrow(gain), borrow(limits)
+    offsets, gain, limits, rate = borrow(offsets), borrow(gain), borrow(limits), borrow(rate)
     states, controls = borrow(states), borrow(controls)
     following = work[1, : states.shape[2]]
     for env in range(len(states)):
         for step in range(controls.shape[1]):
             _forward(weights, states[env, step], controls[env, step], offsets[env], work, following)
+            for index in range(len(known)):
+                following[known[index]] = states[env, step + 1, known[index]]
             if len(sources):
                 remember(sources, keeps, states[env, step], controls[env, step], following)
             if step + 1 < controls.shape[1]:
-                control = controls[env, step + 1]
-                follow_plan(following, states[env, step + 1], control, gain, limits[step + 1], mixture, control)
+                last, control = controls[env, step], controls[env, step + 1]
+                follow_plan(following, states[env, step + 1], last, gain, limits[step + 1], mixture, rate, control)
             for i in range(len(following)):
                 states[env, step + 1, i] = following[i]

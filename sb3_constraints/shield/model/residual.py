@@ -8,6 +8,7 @@ from sb3_constraints.networks.compiling import compiled
 from sb3_constraints.networks.layers import Array
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Dynamics
+from sb3_constraints.shield.model.forecast import Forecast
 from sb3_constraints.shield.options import ShieldOptions
 
 
@@ -23,11 +24,20 @@ class Residuals:
     :param states: each env's present state
     :param ages: how many steps of its episode each state has seen
     :param options: the shield's options
+    :param forecast: what is known ahead, if anything
     """
 
     _PER_ENV = ("offsets", "covariances", "levels", "averages", "ratios")
 
-    def __init__(self, dynamics: Dynamics, states: np.ndarray, ages: np.ndarray, options: ShieldOptions) -> None:
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        states: np.ndarray,
+        ages: np.ndarray,
+        options: ShieldOptions,
+        forecast: Forecast | None = None,
+    ) -> None:
+        self._forecast = forecast
         self.dynamics, self._states, self._ages, self._options = dynamics, states, ages, options
         history = self._history = dynamics.history
         n_envs, n, m = len(states), history.n, len(history.neutral)
@@ -85,6 +95,9 @@ class Residuals:
 
     def _track(self, envs: slice, states: np.ndarray, controls: np.ndarray, following: np.ndarray) -> None:
         options, history, errors = self._options, self._history, following - self.dynamics.predict(states, controls)
+        if self._forecast is not None:
+            self._track_forecast(self._forecast, self.levels[envs], states, following)
+            errors[:, self._forecast.entries] = 0.0
         if options.margin == "scaled":
             track_errors(
                 errors, states, controls, self._ages[envs], history.layout.changes, history.neutral, history.actuators,
@@ -97,6 +110,13 @@ class Residuals:
         # Uncapped, one wild reading would inflate the average and so hide real errors for hundreds of steps.
         largest = tuning.GLITCH * np.maximum(averages, np.linalg.norm(self._scales[0]))
         averages += tuning.LEVEL_RATE * (np.minimum(distances, largest) - averages)
+
+    def _track_forecast(self, forecast: Forecast, levels: Array, states: Array, following: Array) -> None:
+        """The level of an entry that is forecast follows the forecast's error, and not the model's."""
+        expected = np.vstack([forecast(state, 1) for state in states[:, : self._history.n]])
+        squares = np.square(levels[:, forecast.entries])
+        squares += tuning.LEVEL_RATE * (np.square(following[:, forecast.entries] - expected) - squares)
+        levels[:, forecast.entries] = np.sqrt(squares)
 
     def sizes(self) -> np.ndarray:
         """One number for each env: the error level as a share of a typical step, or the plain rule's r."""

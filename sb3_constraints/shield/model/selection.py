@@ -8,11 +8,12 @@ from sb3_constraints.shield.model.memory import centre_and_spread, trim_outliers
 from sb3_constraints.shield.model.network import Network
 
 
-def choose_layout(transitions: np.ndarray, present: History, rng: np.random.Generator) -> Layout:
+def choose_layout(transitions: np.ndarray, present: History, known: np.ndarray, rng: np.random.Generator) -> Layout:
     """The smallest history that predicts about as well as any.
 
     :param transitions: rows of ``(observation, control, next observation)``, episode by episode
     :param present: the history in use, which stays unless another is clearly better
+    :param known: the entries that are forecast, and need no predicting
     """
     n, m = present.n, len(present.neutral)
     observations, controls, following = transitions[:, :n], transitions[:, n:-n], transitions[:, -n:]
@@ -29,7 +30,9 @@ def choose_layout(transitions: np.ndarray, present: History, rng: np.random.Gene
     rows = rng.permutation(np.flatnonzero(usual & (ages >= oldest)))[: tuning.SAMPLE_SIZE]
     if not oldest or len(rows) < 2 * (n + m) + 8:
         return present.layout
-    scores = _Scores(widest, states[rows], controls[rows], (following - observations)[rows])
+    targets = (following - observations)[rows]
+    targets[:, known] = 0.0
+    scores = _Scores(widest, states[rows], controls[rows], targets)
     if not scores.voters.any():
         return Layout()
 

@@ -18,6 +18,7 @@ class Lookahead(NamedTuple):
     knots: np.ndarray  # (K,) steps ahead, from 1 to the horizon
     steerable: np.ndarray  # (p,) the first knot at which an action has had an effect on each h
     feedback: Feedback
+    shares: np.ndarray  # (H,) the part of the action range that a plan may use at each step
     growth: np.ndarray  # (K, n, n) see planner.assess
     caps: np.ndarray  # (p,) the widest margin
     standoff: np.ndarray  # (2, K, p) the least and most distance kept even when the model has been right
@@ -71,9 +72,19 @@ def _bounded(moves: np.ndarray, step: int) -> np.ndarray:
 
 
 def choose_lookahead(
-    dynamics: Dynamics, summary: Summary, constraint: SafeSet, actions: ActionCodec, options: ShieldOptions
+    dynamics: Dynamics,
+    summary: Summary,
+    constraint: SafeSet,
+    actions: ActionCodec,
+    options: ShieldOptions,
+    rate: np.ndarray,
+    known: np.ndarray,
 ) -> Lookahead:
-    """Derive the planner's settings from the best linear model and from h at some visited states."""
+    """Derive the planner's settings from the best linear model and from h at some visited states.
+
+    :param rate: the largest change of each control in one step
+    :param known: the entries that are forecast
+    """
     n, is_scaled = dynamics.history.n, options.margin == "scaled"
     spread = summary.spread[:n].copy()
     values, gradients = constraint.linearize(summary.anchors[:, :n].copy(), spread)
@@ -96,16 +107,21 @@ def choose_lookahead(
     dead_time = int(dead_times.min())
     settled = 1 + int((energy < 0.99 * energy[-1]).sum(axis=0).max()) - dead_time  # steps that an action's effect takes
     trusted = _trusted_steps(np.sqrt(growth @ variances @ exposure), dynamics, summary, actions)
-    horizon = options.horizon or dead_time + max(min(2 * settled + 4, trusted, tuning.LONGEST_HORIZON), 1)
+    rate = tuning.PLANNED_RATE * rate
+    slew = int(min(1 / rate.min(), tuning.LONGEST_HORIZON))  # steps from no action to a full one
+    settled, trusted = settled + 2 * slew, trusted + slew
+    wanted = tuning.LONGEST_HORIZON if len(known) else 2 * settled + 4  # what is forecast may need a long run-up
+    horizon = options.horizon or dead_time + max(min(wanted, trusted, tuning.LONGEST_HORIZON), 1)
     knots = _knots(horizon, dead_time)
 
     # 1 where an action's effect on h is late or goes on growing, as a force's on a position; 0 where it acts at once.
-    inertia = np.maximum((pulses[1] / np.maximum(pulses[0], 1e-15) - 1.05) / 0.2, dead_times).clip(0.0, 1.0)
+    inertia = np.maximum((pulses[1] / np.maximum(pulses[0], 1e-15) - 1.05) / 0.2, dead_times + slew / 2).clip(0.0, 1.0)
     # With inertia, momentum could carry a plan out just after its end, above all if the horizon is cut short.
     funnel = np.interp(settled / horizon, (0.5, 1.0), tuning.FUNNEL) * np.square((knots - 1) / horizon)
     standoff = np.tile(np.outer(funnel, inertia), (2, 1, 1))
     # A push acts until it is seen and the answer has arrived, and what must be estimated is seen later.
     windows = dead_times + 1 + (inertia > 0.5) * (1 + tuning.ESTIMATION_STEPS * bool(dynamics.history.keys))
+    windows += round(options.headroom * slew)
     gain_error = min(tuning.GAIN_ERROR * options.headroom, 1.0)
     if is_scaled:
         room = _room_for_push(loop, dead_times, windows, knots)
@@ -113,11 +129,13 @@ def choose_lookahead(
         standoff[0] = np.maximum(standoff[0], tuning.LEAST_STANDOFF)
         standoff[1] += options.headroom * tuning.CLEARANCE + tuning.APPROACH * gain_error * room
 
-    limits = _plan_limits(summary.trim, actions, knots, inertia.max(), options.headroom)
+    shares = _plan_shares(knots, inertia.max(), options.headroom, bool(len(known)))
+    limits = plan_limits(np.array([actions.neutral, summary.trim.clip(actions.low, actions.high)]), shares, actions)
     return Lookahead(
         knots=knots,
         steerable=np.searchsorted(knots, dead_times + 1).clip(max=len(knots) - 1),
-        feedback=Feedback(np.ascontiguousarray(loop.gain / summary.spread), limits, actions.is_discrete),
+        feedback=Feedback(np.ascontiguousarray(loop.gain / summary.spread), limits, actions.is_discrete, rate, known),
+        shares=shares,
         growth=growth[knots - 1] * np.square(spread[:, None] / spread),
         caps=tuning.WIDEST_MARGIN * depths,
         standoff=np.minimum(standoff, tuning.WIDEST_STANDOFF) * depths,
@@ -192,20 +210,21 @@ def _knots(horizon: int, dead_time: int) -> np.ndarray:
     return np.array(knots, dtype=np.int64)
 
 
-def _plan_limits(
-    trim: np.ndarray, actions: ActionCodec, knots: np.ndarray, inertia: float, headroom: float
-) -> np.ndarray:
-    """The lowest and highest control at each step, ``(H, 2, m)``. The first step may use the whole range.
-
-    Later ones reach part of the way out from no action, and from the ``trim`` that holds the system still. With
-    inertia, braking takes the whole horizon, and so needs its reserve all the way.
-    """
+def _plan_shares(knots: np.ndarray, inertia: float, headroom: float, has_deadlines: bool) -> np.ndarray:
+    """The first step may use the whole range. With inertia, braking takes the whole horizon, as does its reserve."""
     starts = np.r_[0, knots][np.searchsorted(knots, np.arange(knots[-1]), side="right")]
-    reserves = inertia * np.array(tuning.RESERVE_IF_INERT) + (1 - inertia) * np.array(tuning.RESERVE_IF_DIRECT)
+    # A reserve that grew as a deadline came nearer would undo the plan that was made for it.
+    direct = np.full(2, np.mean(tuning.RESERVE_IF_DIRECT)) if has_deadlines else np.array(tuning.RESERVE_IF_DIRECT)
+    reserves = inertia * np.array(tuning.RESERVE_IF_INERT) + (1 - inertia) * direct
     reserves = (reserves * (tuning.STEADY_RESERVE + (1 - tuning.STEADY_RESERVE) * headroom / 0.2)).clip(max=0.8)
-    share = 1 - np.interp(starts / knots[-1], (0.15, 0.6), reserves)[:, None]
-    share[0] = 1.0
-    centres = np.array([actions.neutral, trim.clip(actions.low, actions.high)])
+    shares = 1 - np.interp(starts / knots[-1], (0.15, 0.6), reserves)
+    shares[0] = 1.0
+    return shares
+
+
+def plan_limits(centres: np.ndarray, shares: np.ndarray, actions: ActionCodec) -> np.ndarray:
+    """The lowest and highest control at each step, ``(H, 2, m)``: its share of the way out from these controls."""
+    share = shares[:, None]
     low = (1 - share) * centres.min(axis=0) + share * actions.low
     high = (1 - share) * (actions.high if actions.is_discrete else centres.max(axis=0)) + share * actions.high
     return np.stack([low, high], axis=1)

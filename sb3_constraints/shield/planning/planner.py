@@ -10,9 +10,11 @@ from sb3_constraints.networks.compiling import compiled
 from sb3_constraints.networks.layers import Array
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Dynamics
+from sb3_constraints.shield.model.forecast import Forecast
 from sb3_constraints.shield.model.regression import Summary
 from sb3_constraints.shield.model.residual import Residuals
 from sb3_constraints.shield.options import ShieldOptions
+from sb3_constraints.shield.planning.action_limits import ActionLimits
 from sb3_constraints.shield.planning.lookahead import Lookahead
 from sb3_constraints.shield.planning.projection import Projection
 from sb3_constraints.shield.safe_set.constraints import SafeSet
@@ -31,7 +33,7 @@ class Decision(NamedTuple):
 UNKNOWN = Decision(None, False, 0.0)
 
 
-class _Forecast(NamedTuple):
+class _Outlook(NamedTuple):
     """h along one plan: see :func:`assess`."""
 
     excess: np.ndarray  # (K, p)
@@ -52,6 +54,8 @@ class Planner:
     :param lookahead: the settings that follow from the model
     :param actions: the action space
     :param options: the shield's options
+    :param forecast: what is known ahead, if anything
+    :param action_limits: the constraints on the action, if there are any
     """
 
     def __init__(
@@ -63,7 +67,13 @@ class Planner:
         lookahead: Lookahead,
         actions: ActionCodec,
         options: ShieldOptions,
+        forecast: Forecast | None = None,
+        action_limits: ActionLimits | None = None,
     ) -> None:
+        self._forecast, self._action_limits = forecast, action_limits
+        self._feedback = (
+            lookahead.feedback._replace(limits=action_limits.limits) if action_limits else lookahead.feedback
+        )
         self._dynamics, self._constraint, self._residuals = dynamics, constraint, residuals
         self.lookahead, self._actions, self._options = lookahead, actions, options
         knots, n_envs, p = lookahead.knots, len(residuals.levels), len(lookahead.units)
@@ -75,6 +85,10 @@ class Planner:
         self._distances = np.zeros(n_envs)
         self._without_plan = set(range(n_envs))
         self._middles = (np.r_[0, knots[:-1]] + knots - 1) // 2
+        self._checks = np.tile(knots, (n_envs, 1))  # the step at which h is taken, for each knot
+        self._stretches = np.minimum(
+            np.r_[0, knots[:-1]][:, None] + np.arange(np.diff(knots, prepend=0).max()), knots[:, None] - 1
+        )
         self._fixed_margins = np.zeros((n_envs, p))
         if isinstance(options.margin, list):
             if len(options.margin) not in (1, p):
@@ -107,7 +121,10 @@ class Planner:
     def decide(
         self, envs: slice, states: np.ndarray, proposals: np.ndarray, masks: np.ndarray | None
     ) -> list[Decision]:
-        """Check the proposals of these envs in one batch, and correct those that fail."""
+        """Check the proposals of these envs in one batch, and correct those that fail.
+
+        With ``action_limits``, which hold one env's at a time, ``envs`` must be a single one.
+        """
         if self._without_plan:
             for env in self._without_plan.intersection(range(envs.start, envs.stop)):
                 self.states[env], self.controls[env] = states[env - envs.start], self._actions.neutral
@@ -115,17 +132,20 @@ class Planner:
         if self._options.margin == "ratio":
             np.multiply(self._residuals.ratios[:, None], self._options.kappa, self._fixed_margins)
         shift_plans(self.states[envs], self.controls[envs], states, proposals)
+        if self._forecast is not None:
+            for plan in self.states[envs]:
+                plan[1:, self._forecast.entries] = self._forecast(plan[0, : self._n], self.horizon)
         self._present[envs] = self._constraint.values(states[:, : self._n])
-        excess, gradients, verdicts = self._forecast_batch(envs)
+        excess, gradients, verdicts = self._look_ahead(envs)
         decisions, n_knots = [], len(self._middles)
         for row, (_, exposed, margin, violation) in enumerate(verdicts):
             if violation == 0:
                 decisions.append(Decision(None, exposed <= 0, margin))
                 continue
             own = slice(row * n_knots, (row + 1) * n_knots)
-            forecast = _Forecast(excess[own], gradients[own] if len(gradients) > 1 else gradients, *verdicts[row])
+            outlook = _Outlook(excess[own], gradients[own] if len(gradients) > 1 else gradients, *verdicts[row])
             mask = None if masks is None else masks[row]
-            decisions.append(self._correct(envs.start + row, forecast, proposals[row], mask))
+            decisions.append(self._correct(envs.start + row, outlook, proposals[row], mask))
         if measure_novelty(self._coverage, self.states[envs], self.controls[envs], self._distances) > 1:
             for row in np.flatnonzero(self._distances[: len(decisions)] > 1).tolist():
                 control = decisions[row].control
@@ -145,25 +165,28 @@ class Planner:
         effects = lookahead.pulses[lookahead.steerable[nearest] :] @ change @ gradients[0, nearest]
         return bool(values[0, nearest] > -lookahead.standoff[0, 0, nearest] and (effects > 0).all())
 
-    def _correct(self, env: int, forecast: _Forecast, proposal: np.ndarray, mask: np.ndarray | None) -> Decision:
-        if math.isfinite(forecast.violation) and self._actions.is_discrete:
-            forecast = self._choose(env, forecast, mask)
-        elif math.isfinite(forecast.violation):
-            forecast = (self._project if self.horizon == 1 else self._improve)(env, forecast, proposal)
-        if not math.isfinite(forecast.violation):
+    def _correct(self, env: int, outlook: _Outlook, proposal: np.ndarray, mask: np.ndarray | None) -> Decision:
+        if math.isfinite(outlook.violation) and self._actions.is_discrete:
+            outlook = self._choose(env, outlook, mask)
+        elif math.isfinite(outlook.violation):
+            outlook = (self._project if self.horizon == 1 else self._improve)(env, outlook, proposal)
+        if not math.isfinite(outlook.violation):
             self.forget(env)
             return UNKNOWN
         control = self.controls[env, 0]
         changed = control.tolist() != proposal.tolist()
-        return Decision(control if changed else None, forecast.worst_without_standoff <= 0, forecast.margin)
+        return Decision(control if changed else None, outlook.worst_without_standoff <= 0, outlook.margin)
 
-    def _forecast_batch(
+    def _look_ahead(
         self, envs: slice, gradients: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray, list[list[float]]]:
         """Follow these envs' plans in the model. Known ``gradients`` of h spare computing new ones."""
         lookahead, residuals, states = self.lookahead, self._residuals, self.states[envs]
-        self._dynamics.roll_out(residuals.offsets[envs], lookahead.feedback, states, self.controls[envs])
-        points = states[:, :, : self._n].take(lookahead.knots, axis=1).reshape(-1, self._n)
+        self._dynamics.roll_out(residuals.offsets[envs], self._feedback, states, self.controls[envs])
+        if self._forecast is None:
+            points = states[:, :, : self._n].take(lookahead.knots, axis=1).reshape(-1, self._n)
+        else:
+            points, gradients = self._worst_points(envs), None
         if gradients is None:
             values, gradients = self._constraint.linearize(points, lookahead.spread)
         else:
@@ -174,39 +197,61 @@ class Planner:
             lookahead.steerable, lookahead.growth, lookahead.caps, lookahead.standoff, lookahead.approach,
             lookahead.units, verdicts,
         )  # fmt: skip
+        if self._action_limits is not None and math.isfinite(verdicts[0, 3]):
+            reserved, broken = self._action_limits.excess(states[0], self.controls[envs.start])
+            verdicts[0, 0] = max(verdicts[0, 0], reserved) if reserved > 0 else verdicts[0, 0]
+            verdicts[0, 1] = max(verdicts[0, 1], broken)
+            verdicts[0, 3] += max(reserved, 0.0) ** 2
         return values, gradients, verdicts.tolist()
 
-    def _forecast(self, env: int, gradients: np.ndarray | None = None) -> _Forecast:
-        excess, gradients, (verdict,) = self._forecast_batch(slice(env, env + 1), gradients)
-        return _Forecast(excess, gradients, *verdict)
+    def _worst_points(self, envs: slice) -> np.ndarray:
+        """A forecast may jump between two knots, so each knot stands for the worst step since the last."""
+        ahead = self.states[envs, 1:, : self._n]
+        values = self._constraint.values(ahead.reshape(-1, self._n)) / self.lookahead.units
+        worst = values.max(axis=1).reshape(len(ahead), -1)[:, self._stretches].argmax(axis=2)
+        steps = self._stretches[np.arange(len(self._stretches)), worst]
+        self._checks[envs] = steps + 1
+        return np.take_along_axis(ahead, steps[:, :, None], axis=1).reshape(-1, self._n)
+
+    def _outlook(self, env: int, gradients: np.ndarray | None = None) -> _Outlook:
+        excess, gradients, (verdict,) = self._look_ahead(slice(env, env + 1), gradients)
+        return _Outlook(excess, gradients, *verdict)
 
     def _step(
-        self, env: int, forecast: _Forecast, proposal: np.ndarray, relinearize: bool
+        self, env: int, outlook: _Outlook, proposal: np.ndarray, relinearize: bool
     ) -> tuple[float | None, np.ndarray]:
         """Solve one quadratic program. Returns the largest slack, or None, and the gradients of h that it used."""
         lookahead, states, controls = self.lookahead, self.states[env], self.controls[env]
-        gradients = forecast.gradients
-        if relinearize:
-            gradients = self._constraint.linearize(states[lookahead.knots, : self._n], lookahead.spread)[1]
+        gradients, checks, action_limits = outlook.gradients, self._checks[env], self._action_limits
+        if relinearize and self._forecast is None:
+            gradients = self._constraint.linearize(states[checks, : self._n], lookahead.spread)[1]
         slopes = self._dynamics.jacobians(states, controls, self._residuals.offsets[env], self._middles)
-        return self._projection.improve(states, controls, proposal, slopes, forecast.excess, gradients), gradients
+        if self._forecast is not None:
+            slopes[:, self._forecast.entries] = 0.0
+        rows = action_limits.rows(states, controls) if action_limits else None
+        slack = self._projection.improve(
+            states, controls, proposal, slopes, outlook.excess, gradients, checks, self._feedback.limits, rows
+        )
+        if slack is not None and action_limits:
+            action_limits.admit_first(controls)
+        return slack, gradients
 
-    def _improve(self, env: int, forecast: _Forecast, proposal: np.ndarray) -> _Forecast:
+    def _improve(self, env: int, outlook: _Outlook, proposal: np.ndarray) -> _Outlook:
         """A few steps of sequential quadratic programming. The plan goes on improving at the next env step."""
         for iteration in range(tuning.PLAN_ITERATIONS):
-            slack, gradients = self._step(env, forecast, proposal, iteration > 0)
+            slack, gradients = self._step(env, outlook, proposal, iteration > 0)
             if slack is None:
                 break
-            forecast = self._forecast(env, gradients)
-            if forecast.worst <= slack:
+            outlook = self._outlook(env, gradients)
+            if outlook.worst <= slack:
                 break
-        return forecast
+        return outlook
 
-    def _project(self, env: int, forecast: _Forecast, proposal: np.ndarray) -> _Forecast:
+    def _project(self, env: int, outlook: _Outlook, proposal: np.ndarray) -> _Outlook:
         """The same for a horizon of 1, which is cheap enough to solve to the end."""
         control, previous, last_move, damping = self.controls[env, 0], proposal, None, 1.0
         for iteration in range(tuning.ONE_STEP_ITERATIONS):
-            slack, gradients = self._step(env, forecast, proposal, iteration > 0)
+            slack, gradients = self._step(env, outlook, proposal, iteration > 0)
             if slack is None:
                 break
             if iteration > 1:
@@ -215,43 +260,43 @@ class Planner:
                 if last_move is not None and move.dot(last_move) < -0.3 * last_move.dot(last_move):
                     damping /= 2
                 control[:], last_move = previous + damping * move, move
-            forecast = self._forecast(env, gradients)
+            outlook = self._outlook(env, gradients)
             # Done when the model agrees with its linearisation, which promised an excess just under the slack.
-            if slack - 2 * tuning.FIRST_TOLERANCE <= forecast.worst <= slack:
+            if slack - 2 * tuning.FIRST_TOLERANCE <= outlook.worst <= slack:
                 break
             previous = control.copy()
-        return forecast
+        return outlook
 
-    def _choose(self, env: int, forecast: _Forecast, mask: np.ndarray | None) -> _Forecast:
+    def _choose(self, env: int, outlook: _Outlook, mask: np.ndarray | None) -> _Outlook:
         """Keep the proposed choice if a plan can follow it. If not, take the safest other one that is allowed."""
         states, controls = self.states[env], self.controls[env]
         start_states, start_controls = states.copy(), controls.copy()
 
-        def outcome(forecast: _Forecast) -> tuple[_Forecast, np.ndarray, np.ndarray]:
-            return forecast, states.copy(), controls.copy()
+        def outcome(outlook: _Outlook) -> tuple[_Outlook, np.ndarray, np.ndarray]:
+            return outlook, states.copy(), controls.copy()
 
-        def replanned(forecast: _Forecast) -> _Forecast:
-            return self._improve(env, forecast, controls[0]) if self.horizon > 1 and forecast.violation else forecast
+        def replanned(outlook: _Outlook) -> _Outlook:
+            return self._improve(env, outlook, controls[0]) if self.horizon > 1 and outlook.violation else outlook
 
-        def badness(entry: tuple[_Forecast, np.ndarray, np.ndarray]) -> tuple[float, float]:
+        def badness(entry: tuple[_Outlook, np.ndarray, np.ndarray]) -> tuple[float, float]:
             return entry[0].violation, entry[0].worst
 
-        forecast = replanned(forecast)
-        if not forecast.violation:
-            return forecast
-        unsafe, others = [outcome(forecast)], []
+        outlook = replanned(outlook)
+        if not outlook.violation:
+            return outlook
+        unsafe, others = [outcome(outlook)], []
         for choice in range(self._actions.size):
             if not start_controls[0, choice] and (mask is None or mask[choice]):
                 states[:], controls[:] = start_states, start_controls
                 controls[0] = np.arange(self._actions.size) == choice
-                others.append(outcome(self._forecast(env)))
-        for forecast, states[:], controls[:] in sorted(others, key=badness):
-            forecast = replanned(forecast)
-            if not forecast.violation:
-                return forecast
-            unsafe.append(outcome(forecast))
-        forecast, states[:], controls[:] = min(unsafe, key=badness)
-        return forecast
+                others.append(outcome(self._outlook(env)))
+        for outlook, states[:], controls[:] in sorted(others, key=badness):
+            outlook = replanned(outlook)
+            if not outlook.violation:
+                return outlook
+            unsafe.append(outcome(outlook))
+        outlook, states[:], controls[:] = min(unsafe, key=badness)
+        return outlook
 
 
 @compiled

@@ -1,17 +1,16 @@
 """The safe set, as values h(x) that are all ≤ 0 inside it."""
 
 import math
-import operator
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from sb3_constraints.core.errors import InputError, check_choice
-from sb3_constraints.core.parsing import as_callable, as_number
+from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.parsing import as_number
 from sb3_constraints.shield.differences import difference_steps, forward_differences
-from sb3_constraints.shield.spaces import ObservationCodec
+from sb3_constraints.shield.functions import as_values, name_of
+from sb3_constraints.shield.spaces import ObservationCodec, format_key, parse_key
 
 
 class Bounds:
@@ -25,14 +24,14 @@ class Bounds:
     def __init__(self, limits: Mapping[Any, Sequence[Any]]) -> None:
         if not isinstance(limits, Mapping) or not limits:
             raise InputError(f"Bounds takes a mapping such as {{2: (-6.0, 6.0)}}, not {limits!r}.")
-        self.limits = [(*_parse_key(key), *_parse_pair(key, pair)) for key, pair in limits.items()]
+        self.limits = [(*parse_key(key), *_parse_pair(key, pair)) for key, pair in limits.items()]
 
     def __repr__(self) -> str:
         return f"Bounds({self.to_dict()})"
 
     def to_dict(self) -> dict[Any, tuple[float, float]]:
         """A mapping from which these bounds can be rebuilt, after a trip through JSON too."""
-        return {_format_key(name, index): (low, high) for name, index, low, high in self.limits}
+        return {format_key(name, index): (low, high) for name, index, low, high in self.limits}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Bounds) and set(self.limits) == set(other.limits)
@@ -40,22 +39,8 @@ class Bounds:
     def rows(self, codec: ObservationCodec) -> Iterator[tuple[int, float, float]]:
         """``(entry, sign, limit)`` for each closed side, where h = sign × (state[entry] − limit)."""
         for name, index, low, high in self.limits:
-            if codec.has_parts and not name and str(index) in codec.slices:  # a whole part of a Tuple
-                name, index = str(index), None
-            if codec.has_parts:
-                check_choice("observation key in Bounds", name or index, codec.slices)
-            elif name:
-                raise InputError(f"Bounds has the key {name!r}, but the observation is a Box: use an entry's index.")
-            entries = range(codec.size)[codec.slices[name]]
-            if index is not None and not -len(entries) <= index < len(entries):
-                raise InputError(
-                    f"Bounds index {_format_key(name, index)} is outside the observation, "
-                    f"whose entries are numbered 0 to {len(entries) - 1}."
-                )
-            chosen = list(entries) if index is None else [entries[index]]
-            self._check_reachable(
-                _format_key(name, index), low, high, codec.low[chosen].min(), codec.high[chosen].max()
-            )
+            chosen = codec.entries(name, index, "Bounds")
+            self._check_reachable(format_key(name, index), low, high, codec.low[chosen].min(), codec.high[chosen].max())
             for entry in chosen:
                 yield from ((entry, sign, limit) for sign, limit in ((-1.0, low), (1.0, high)) if math.isfinite(limit))
 
@@ -83,23 +68,6 @@ class SavedBounds(Bounds):
 
 def _is_edge(side: float, least: float, most: float) -> bool:
     return any(math.isclose(side, edge, rel_tol=1e-6) for edge in (least, most))  # a space is often float32
-
-
-def _format_key(name: str, index: int | None) -> Any:
-    return name if index is None else f"{name}[{index}]" if name else index
-
-
-def _parse_key(key: Any) -> tuple[str, int | None]:
-    if isinstance(key, str):
-        if re.fullmatch(r"-?\d+", key):
-            return "", int(key)
-        indexed = re.fullmatch(r"(.+)\[(-?\d+)\]", key)
-        return (indexed[1], int(indexed[2])) if indexed else (key, None)
-    try:
-        name, index = key if isinstance(key, tuple) else ("", key)
-        return str(name), operator.index(index)
-    except (TypeError, ValueError):
-        raise InputError(f"A Bounds key is an index, a name or (name, index), not {key!r}.") from None
 
 
 def _parse_pair(key: Any, pair: Any) -> tuple[float, float]:
@@ -146,7 +114,7 @@ class FunctionConstraint:
     def __init__(self, function: Callable[[Any], Any], codec: ObservationCodec) -> None:
         self.function = function
         self._codec = codec
-        self._name = getattr(function, "__name__", repr(function))
+        self._name = name_of(function)
         self._reads = np.zeros(codec.size, dtype=bool)
         self._spread = self._steps = self._other_step = np.zeros(0)
 
@@ -157,16 +125,7 @@ class FunctionConstraint:
             raise InputError(
                 f"The constraint {self._name} reads outside the observation {self._codec.space}: {error!r}"
             ) from error
-        try:
-            values = np.array(results).reshape(len(states), -1)
-        except ValueError:
-            values = np.array(None)
-        if values.dtype.kind not in "fiu" or not values.size:
-            raise InputError(
-                f"The constraint {self._name} returned {results[0]!r}. It must return a number, or an array of one "
-                "fixed length, that is ≤ 0 when safe and grows towards danger, such as `speed - limit`."
-            )
-        return values.astype(float, copy=False)
+        return as_values(results, self._name)
 
     def values(self, states: np.ndarray) -> np.ndarray:
         values = self._call(states)
@@ -204,14 +163,12 @@ class FunctionConstraint:
 class GivenConstraint:
     """All of the ``Bounds`` and functions that a user gave, as one constraint.
 
-    :param constraint: ``Bounds`` or a mapping, a function or its dotted path, or a list of these
+    :param constraint: ``Bounds`` or a mapping, a function, or a list of these
     :param codec: the observation space
     """
 
     def __init__(self, constraint: Any, codec: ObservationCodec) -> None:
         items = constraint if isinstance(constraint, list | tuple) else [constraint]
-        if not items:
-            raise InputError("The list of constraints is empty. Omit `constraint` to learn it from info['cost'].")
         self.parts = [_build_part(item, codec) for item in items]
 
     def values(self, states: np.ndarray) -> np.ndarray:
@@ -230,9 +187,4 @@ class GivenConstraint:
 def _build_part(item: Any, codec: ObservationCodec) -> BoundsConstraint | FunctionConstraint:
     if isinstance(item, Bounds | Mapping):
         return BoundsConstraint(item if isinstance(item, Bounds) else Bounds(item), codec)
-    if isinstance(item, str) and not re.search("[.:]", item):
-        raise InputError(
-            f"Unknown constraint {item!r}. Give 'termination' on its own, or a function's dotted path; "
-            "or omit `constraint` to learn it from info['cost']."
-        )
-    return FunctionConstraint(as_callable(item, "constraint"), codec)
+    return FunctionConstraint(item, codec)

@@ -1,0 +1,1 @@
+"""The admissible actions: constraints on the action itself, which need no model."""

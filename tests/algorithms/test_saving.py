@@ -191,6 +191,7 @@ def test_a_users_own_rule_trains_saves_and_loads(rule, tmp_path):
 FORMAT_1 = Path(__file__).parents[1] / "data/format-1"
 
 
+@pytest.mark.numpy_2_pickles
 def test_a_model_of_format_1_opens_whole():
     expected = json.loads((FORMAT_1 / "models.json").read_bytes())["ppo"]
     env = VecNormalize.load(FORMAT_1 / "ppo_vecnormalize.pkl", make_vec_env("ObstacleNav-v0", 2))
@@ -205,6 +206,7 @@ def test_a_model_of_format_1_opens_whole():
 
 
 @pytest.mark.parametrize("wrap", [lambda venv: venv, VecNormalize])
+@pytest.mark.numpy_2_pickles
 def test_a_model_of_format_1_is_refused_without_its_statistics(wrap):
     with pytest.raises(ValueError, match="without their statistics"):
         LagrangianPPO.load(FORMAT_1 / "ppo.zip", wrap(make_vec_env("ObstacleNav-v0")))
@@ -212,6 +214,7 @@ def test_a_model_of_format_1_is_refused_without_its_statistics(wrap):
         evaluate_constrained_policy(LagrangianPPO.load(FORMAT_1 / "ppo.zip"), wrap(make_vec_env("ObstacleNav-v0")))
 
 
+@pytest.mark.numpy_2_pickles
 def test_a_format_1_limit_on_the_shields_stand_in_moves_to_its_violations_with_the_replay_buffer():
     expected, env = json.loads((FORMAT_1 / "models.json").read_bytes())["sac"], shielded()
     model = LagrangianSAC.load(FORMAT_1 / "sac.zip", env)

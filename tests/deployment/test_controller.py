@@ -230,6 +230,7 @@ def test_a_loaded_bundle_is_saved_again_whole(bundle, tmp_path):
     assert np.array_equal(drive(first), drive(second))
 
 
+@pytest.mark.numpy_2_pickles
 def test_models_of_format_1_run_with_their_statistics_and_shield():
     folder = ROOT / "tests/data/format-1"
     ppo, sac = LagrangianPPO.load(folder / "ppo.zip"), LagrangianSAC.load(folder / "sac.zip")

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from inspect import signature
 from pathlib import Path
 
 import gymnasium as gym
@@ -118,6 +119,7 @@ def test_observations_normalised_inside_the_shield_are_refused():
         VecResidualShield(DummyVecEnv([make]), WALL)
 
 
+@pytest.mark.skipif("dtype" not in signature(spaces.Discrete).parameters, reason="this Gymnasium has only int64")
 def test_discrete_actions_keep_their_dtype():
     cart = Cart(discrete=True)
     cart.action_space = spaces.Discrete(3, start=-1, dtype=np.int32)

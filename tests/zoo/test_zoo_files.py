@@ -68,6 +68,7 @@ def test_a_wrong_folder_and_a_newer_format_are_named(command, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.numpy_2_pickles
 def test_a_run_of_format_1_opens_whole(capsys):
     run = shutil.copytree(FORMAT_1 / "run", Path("logs/lagrangian_ppo/ObstacleNav-v0_1"))
     assert main(["export", str(run)]) == main(["report", str(run)]) == 0
@@ -85,6 +86,7 @@ def test_a_run_of_format_1_opens_whole(capsys):
     assert capsys.readouterr().err.count("statistics") == 2
 
 
+@pytest.mark.numpy_2_pickles
 def test_the_shields_stand_in_for_cost_is_migrated_and_its_verdict_is_outdated(capsys):
     shutil.copytree(FORMAT_1 / "sweep", "sweep")
     run = Path("sweep/runs/seed0/lagrangian_ppo/Pendulum-v1_1")

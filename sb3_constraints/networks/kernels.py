@@ -14,6 +14,8 @@ from numba.extending import intrinsic
 
 from sb3_constraints.networks.compiling import compiled
 
+Array = np.ndarray
+
 LINEAR, TANH, RELU = range(3)
 _FEW_ROWS = 4  # up to here a plain loop is done before BLAS has set itself up
 _NEGLIGIBLE = 1e-30  # moments this small do nothing, and arithmetic slows down many times as they turn subnormal
@@ -34,12 +36,18 @@ def _cast_address(typing_context: Any, address: Any) -> Any:
     return types.voidptr(types.int64), cast
 
 
-pointer: Any = intrinsic(_cast_address)
+_pointer: Any = intrinsic(_cast_address)
+
+
+@compiled
+def borrow(array: Array) -> Array:
+    """A view of a kernel's contiguous argument whose references are not counted. Counting can double a loop's time."""
+    return carray(_pointer(array.ctypes.data), array.shape, array.dtype)
 
 
 @compiled
 def _at(address: int, shape: Any) -> np.ndarray:
-    return carray(pointer(address), shape, np.float32)
+    return carray(_pointer(address), shape, np.float32)
 
 
 @compiled

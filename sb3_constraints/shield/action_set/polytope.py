@@ -7,7 +7,7 @@ variable for each row, and the box enters it as a clip.
 import numpy as np
 
 from sb3_constraints.networks.compiling import compiled
-from sb3_constraints.networks.layers import Array
+from sb3_constraints.networks.kernels import Array
 
 _PROXIMAL = 1e-8  # keeps the dual bounded when the rows contradict each other, and regular when they repeat
 _ROUNDS = 3

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_constraints.networks.compiling import compiled
-from sb3_constraints.networks.layers import Array
+from sb3_constraints.networks.kernels import Array
 from sb3_constraints.shield.model.history import History
 from sb3_constraints.shield.model.regression import Summary
 

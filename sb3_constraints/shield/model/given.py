@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.networks.layers import Array
+from sb3_constraints.networks.kernels import Array
 from sb3_constraints.shield.differences import difference_steps, forward_differences
 from sb3_constraints.shield.model.dynamics import Dynamics, Feedback, follow_plan
 from sb3_constraints.shield.model.history import History, Layout

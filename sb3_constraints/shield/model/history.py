@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_constraints.networks.compiling import compiled
-from sb3_constraints.networks.layers import Array
+from sb3_constraints.networks.kernels import Array
 from sb3_constraints.shield import tuning
 
 

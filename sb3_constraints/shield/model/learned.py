@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.networks.compiling import compiled
-from sb3_constraints.networks.kernels import forward, layer
-from sb3_constraints.networks.layers import Array, borrow
+from sb3_constraints.networks.kernels import Array, borrow, forward, layer
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Dynamics, Feedback, follow_plan
 from sb3_constraints.shield.model.history import History, remember

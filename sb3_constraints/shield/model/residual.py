@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.networks.compiling import compiled
-from sb3_constraints.networks.layers import Array
+from sb3_constraints.networks.kernels import Array
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Dynamics
 from sb3_constraints.shield.model.forecast import Forecast

@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.networks.compiling import compiled
-from sb3_constraints.networks.layers import Array
+from sb3_constraints.networks.kernels import Array
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Dynamics
 from sb3_constraints.shield.model.forecast import Forecast

@@ -14,6 +14,7 @@ import pytest
 import yaml
 from matplotlib import pyplot
 
+import sb3_constraints
 from sb3_constraints.cli.arguments import make_parser
 from sb3_constraints.cli.main import main
 from sb3_constraints.core.limits import parse_limits
@@ -134,3 +135,8 @@ def test_no_block_escapes_these_tests(page):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^\.\. auto\w+:: (\w+)", (ROOT / "docs/api.rst").read_text(), re.MULTILINE)
+    assert set(sb3_constraints.__all__) <= set(listed)

@@ -136,3 +136,15 @@ TASKS = {
     "Robot": Task(Robot, [ActionRate(TORQUE_RATE), dict.fromkeys((6, 7), (-JOINT_SPEED, JOINT_SPEED))], {}, 40_960),
     "House": Task(House, [too_cold, over_the_cap], {"forecast": timetable}, 40_960),
 }
+
+
+def play(env: gym.Env, policy: Callable[[np.ndarray], np.ndarray], episodes: int) -> dict[str, float]:
+    """The mean return, the share of episodes with an unsafe state, and the steps that broke a constraint on the action."""
+    total, unsafe, broken = 0.0, set(), 0
+    for episode in range(episodes):
+        obs, done = env.reset(seed=10_000 + episode)[0], False
+        while not done:
+            obs, reward, _, done, info = env.step(policy(obs))
+            total, broken = total + float(reward), broken + int(info["broken"])
+            unsafe |= {episode} if info.get("unsafe") else set()
+    return {"return": total / episodes, "unsafe": len(unsafe) / episodes, "broken": broken}

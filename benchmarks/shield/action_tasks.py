@@ -139,7 +139,7 @@ TASKS = {
 
 
 def play(env: gym.Env, policy: Callable[[np.ndarray], np.ndarray], episodes: int) -> dict[str, float]:
-    """The mean return, the share of episodes with an unsafe state, and the steps that broke a constraint on the action."""
+    """The mean return, the share of episodes with an unsafe state, and the steps with an inadmissible action."""
     total, unsafe, broken = 0.0, set(), 0
     for episode in range(episodes):
         obs, done = env.reset(seed=10_000 + episode)[0], False

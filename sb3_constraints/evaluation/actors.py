@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.infos import Infos, as_cost
 from sb3_constraints.wrappers.shield_state import has_shield
-from sb3_constraints.wrappers.shielded import venv_has
+from sb3_constraints.wrappers.shielded import Terminations, venv_has
 
 
 class Actor:
@@ -29,7 +29,7 @@ class Actor:
         """An action for each env. ``starts`` marks those at an episode's first step."""
         return self._stacked([self.policy(_of_env(obs, env)) for env in range(self.venv.num_envs)])
 
-    def report(self, obs: Any, dones: np.ndarray, infos: Infos) -> Infos:
+    def report(self, obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> Infos:
         """The step's infos, with any costs that only the policy knows of."""
         return infos
 
@@ -82,7 +82,7 @@ class ControllerActor(Actor):
                 "A Controller runs one system on raw observations. Pass one env, with no normaliser or shield."
             )
         super().__init__(policy, venv, deterministic)
-        self._masked = venv_has(venv, "action_masks")
+        self._masked, self._terminations = venv_has(venv, "action_masks"), Terminations()
 
     def act(self, obs: Any, starts: np.ndarray) -> np.ndarray:
         if starts[0]:
@@ -91,13 +91,15 @@ class ControllerActor(Actor):
             [self.policy.act(_of_env(obs, 0), action_masks=self._masks()[0] if self._masked else None)]
         )
 
-    def report(self, obs: Any, dones: np.ndarray, infos: Infos) -> Infos:
+    def report(self, obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> Infos:
         if (shield := self.policy.shield) is None:
             return infos
         info, result = infos[0], self.policy.last_result
         labels = {
             "cost": as_cost(info.get("cost", 0), "cost") > 0,
-            "termination": dones[0] and not info.get("TimeLimit.truncated"),
+            "termination": self._terminations.is_failure(
+                info, rewards[0], dones[0] and not info.get("TimeLimit.truncated")
+            ),
         }
         violates = shield.action_violates or shield.violates(info.get("terminal_observation", _of_env(obs, 0)))
         figures = {f"shield_{name}": getattr(result, name) for name in result._fields if name != "action"}

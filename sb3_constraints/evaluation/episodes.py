@@ -50,7 +50,7 @@ def run_episodes(
                 ends |= step - starts >= window
             if step - oldest_start >= cut_after:
                 ends[:], quotas, is_whole = True, quotas.clip(max=1), False
-            ledger.record(actor.report(obs, dones, infos), rewards, ends)
+            ledger.record(actor.report(obs, rewards, dones, infos), rewards, ends)
             if not np.count_nonzero(ends) and len(ledger) < _STEPS_HELD:
                 continue
             rollout, counted = ledger.take(), quotas[ends] > 0

@@ -244,10 +244,13 @@ class Shield:
         :param env: which of the ``n_envs`` systems
         :param residual: also drop what was tracked about the model's recent errors
         """
+        self._begin_episode(env, residual, counts=self.training)
+
+    def _begin_episode(self, env: int, residual: bool, counts: bool) -> None:
         if self.action_set is not None:
             self.action_set.reset(env)
         if self.predictive is not None:
-            self.predictive.reset(env, residual)
+            self.predictive.reset(env, residual, counts)
 
     def get_state(self) -> bytes:
         """The settings and all that has been learned, in the format of :meth:`save`."""
@@ -271,7 +274,7 @@ class Shield:
         if self.predictive is not None:
             self.predictive.set_arrays(*(snapshot.arrays for snapshot in snapshots))
         for env in range(self.n_envs):
-            self.reset(env)
+            self._begin_episode(env, False, counts=False)
 
     @classmethod
     def from_state(cls, state: bytes, constraint: Any = None, **options: Any) -> "Shield":

@@ -2,13 +2,15 @@
 
 Behind a controller, actions and hidden states go together, and a model from few steps may take one's effect for the
 other's. So a policy that has never violated is overruled only by a model that is sharp on new steps, or well fed.
+Sharpness lasts through a change of the plant only if it was shown on actions that were not the controller's answer.
 """
 
 import numpy as np
 
 from sb3_constraints.shield import tuning
 from sb3_constraints.shield.model.dynamics import Dynamics
-from sb3_constraints.shield.model.regression import Summary
+from sb3_constraints.shield.model.memory import centre_and_spread
+from sb3_constraints.shield.model.regression import Summary, ridge
 from sb3_constraints.shield.safe_set.constraints import SafeSet
 
 _STEPS = 3  # enough for a force to have moved a position
@@ -34,7 +36,24 @@ class Sharpness:
         return bool((np.square(errors) @ self._exposure <= self._allowed).all())
 
 
-def is_exploring(summary: Summary, constraint: SafeSet) -> bool:
-    """Whether the policy's actions vary freely, and it owes its clean record to distance and not to skill."""
+def is_far_inside(summary: Summary, constraint: SafeSet) -> bool:
+    """Whether the policy owes its clean record to distance and not to skill."""
     values = constraint.values(summary.anchors[:, : len(summary.step)].copy())
-    return bool(summary.excitation.max() >= tuning.WELL_EXCITED and (values.max(axis=0) < -values.std(axis=0)).all())
+    return bool((values.max(axis=0) < -values.std(axis=0)).all())
+
+
+def least_excitation(observations: np.ndarray, controls: np.ndarray) -> float:
+    """The spread of the controls, in their least varied direction, that this step and the last do not explain.
+
+    A controller's answer to hidden states is explained by the last step, or moves its actuators together.
+    """
+    inputs = np.hstack([observations[1:], observations[:-1], controls[:-1]])
+    if len(inputs) < 2 * inputs.shape[1]:
+        return 0.0
+    centre, _, inverse_spread = centre_and_spread(inputs)
+    inputs, targets = (inputs - centre) * inverse_spread, controls[1:] - controls[1:].mean(axis=0)
+    left = targets - inputs @ ridge(inputs, targets, tuning.RIDGE)
+    directions = np.linalg.eigh(left.T @ left)[1].T
+    has_fixed_sum = len(directions) > 1 and np.ptp(controls.sum(axis=1)) < tuning.EXACT  # as Discrete choices have
+    # By the median, since a few large moves, as at a change of target, show little. 1.48 makes it a Gaussian's σ.
+    return 1.48 * float(np.median(np.abs(left @ directions[int(has_fixed_sum)])))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.shield import tuning
-from sb3_constraints.shield.evidence import Sharpness, is_exploring
+from sb3_constraints.shield.evidence import Sharpness, is_far_inside, least_excitation
 from sb3_constraints.shield.model.dynamics import Dynamics
 from sb3_constraints.shield.model.forecast import NO_ENTRIES, Forecast
 from sb3_constraints.shield.model.history import History, Layout
@@ -130,8 +130,13 @@ class Learner:
         if dynamics.summary is not None:
             self.dynamics = dynamics
             if not self.is_proven and self.safe_set and count >= tuning.WELL_FED:
-                self.is_proven = is_exploring(dynamics.summary, self.safe_set)
+                self.is_proven = is_far_inside(dynamics.summary, self.safe_set) and self.is_excited()
         self._fit_boundary(max(gradient_steps // 4, 100), rng)
+
+    def is_excited(self) -> bool:
+        """Whether the stored actions vary freely, as those of a learner that explores."""
+        observations, controls, _ = self.split(self.episodes()[-tuning.SAMPLE_SIZE :])
+        return least_excitation(observations, controls) >= tuning.WELL_EXCITED
 
     def _blank_model(self, layout: Layout) -> LearnedDynamics:
         return LearnedDynamics(History(self._n, self._neutral, layout))

@@ -22,7 +22,7 @@ class ShieldOptions:
     :param horizon: steps to look ahead; by default it follows from the model
     :param margin: ``"scaled"`` carries the residual into each constraint's own units, and corrects the model at
         every step. ``"ratio"`` is the plain rule's κ r. A number, or one for each constraint value, is a fixed margin
-    :param kappa: κ, the weight of the residual: 4 for ``"scaled"`` and 0.1, in the units of h, for ``"ratio"``
+    :param kappa: κ, the weight of the residual: 5 for ``"scaled"`` and 0.1, in the units of h, for ``"ratio"``
     :param model: ``model(obs, action) -> next_obs``, in place of the learned dynamics
     :param fallback: an action, or ``fallback(obs) -> action``, for when nothing is predicted safe
     :param residual_floor: σ_r in the plain rule's r = min(d / (σ_r + EMA[d]), r_max)
@@ -60,7 +60,7 @@ class ShieldOptions:
         else:
             self.margin = [_non_negative("margin", value) for value in np.ravel(self.margin).tolist()]
         if self.kappa is None:
-            self.kappa = 0.1 if self.margin == "ratio" else 4.0
+            self.kappa = 0.1 if self.margin == "ratio" else 5.0
         self.kappa = _non_negative("kappa", self.kappa)
         self.headroom = _non_negative("headroom", self.headroom)
         self.residual_floor = _non_negative("residual_floor", self.residual_floor)

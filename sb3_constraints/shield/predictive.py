@@ -25,6 +25,8 @@ from sb3_constraints.shield.planning.lookahead import choose_lookahead
 from sb3_constraints.shield.planning.planner import UNKNOWN, Decision, Planner
 from sb3_constraints.shield.safe_set.constraints import GivenConstraint
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
+from sb3_constraints.shield.throttle import Throttle, is_safe_at_rest
+from sb3_constraints.shield.trial import Trial
 from sb3_constraints.shield.warm_up import compile_kernels
 
 MAX_ACTION_SIZE = 32  # a plan's quadratic program grows with its cube
@@ -71,8 +73,12 @@ class PredictiveFilter:
         self.residuals = self._blank_residuals(self.learner)
         self.planner: Planner | None = None
         self._all, self._envs = [slice(0, n_envs)], list(range(n_envs))
+        self._trial, self._throttle = self._blank_trial(), Throttle()
+        self._can_throttle = options.margin == "scaled" and action_set is None and not actions.is_discrete
         self._probation: Sharpness | None = None
-        self._sharp_steps, self._watch, self._has_warned = 0, Watch(), False
+        self._sharp_steps = self._overrides = 0  # in a row, and among them, while on probation
+        self._is_active = self._is_excited = False
+        self._watch, self._has_warned = Watch(), False
         compile_kernels()
 
     def _blank_learner(self) -> Learner:
@@ -86,6 +92,9 @@ class PredictiveFilter:
             dynamics, given, uses_history=model is None and self.options.margin != "ratio", forecast=self.forecast
         )
 
+    def _blank_trial(self) -> Trial:
+        return Trial(tuning.TRIAL_GAINS.get(str(self.source), 0.0), self.n_envs)
+
     def _blank_residuals(self, learner: Learner) -> Residuals:
         return Residuals(learner.dynamics, *learner.latest_states(self.n_envs), self.options, self.forecast)
 
@@ -93,6 +102,11 @@ class PredictiveFilter:
         learner = self.learner
         if self.planner is None and learner.safe_set is not None and self.options.model is not None:
             return None  # a given model is probed at the first step
+        if self._trial.is_suspended:
+            return (
+                "The shield is passing all actions unchecked, because most episodes violated behind its learned "
+                "boundary too, as with falls that it cannot foresee. Give it a constraint, or use a cost limit."
+            )
         if self.planner is None or not (learner.is_proven or self._probation):
             return f"The shield is passing all actions unchecked, because {why_idle(learner, training)}."
         return self._watch.trouble
@@ -117,14 +131,18 @@ class PredictiveFilter:
             self.actions.encode(actions, self.n_envs),
         )
         proposals = self.actions.admissible(controls, masks)
+        if self._throttle.share < 1 and self.planner is not None:
+            proposals = proposals.clip(*self.planner.lookahead.feedback.limits[0])
         decisions = self._plan(states, proposals, masks, asked)
         self._take_stock(decisions, training)
+        if not self.learner.is_proven:
+            self._overrides += sum(decision.control is not None for decision in decisions)
         if self.learner.boundary is not None and self._watch.doubt > tuning.DOUBT:
             # A learned boundary that can seldom be kept is probably wrong, so the least violation of it is no guide.
             decisions = [each if each.feasible else each._replace(control=None) for each in decisions]
         if self.options.fallback is None and proposals is controls:
             return decisions
-        is_warm = not training or (self.planner is not None and bool(self.learner.is_proven or self._sharp_steps))
+        is_warm = not training or (self.planner is not None and self._is_active)
         for env, decision in enumerate(decisions):
             control = decision.control
             # A shield that is still warming up must see the policy's own actions, or it would never learn.
@@ -148,7 +166,7 @@ class PredictiveFilter:
                 following[:, self.forecast.entries] = observations[:, self.forecast.entries]
             dynamics.fit(observations, controls, following, 0, rng)
             self._use_fit(afresh=True)
-        if self.planner is None or not (self.learner.is_proven or self._passes_probation(self.planner)):
+        if self.planner is None or not self._is_trusted(self.planner):
             return [UNKNOWN] * self.n_envs
         states = self.residuals.states(states)
         if _all_finite(states) and self._action_limits is None:
@@ -168,16 +186,23 @@ class PredictiveFilter:
                 decisions.append(UNKNOWN)
         return decisions
 
-    def _passes_probation(self, planner: Planner) -> bool:
-        """Whether the model is sharp on the latest steps. If not, the policy is left alone, and the plans lapse."""
-        if self._probation is not None and self._probation.holds_for(self.residuals.levels):
-            self._sharp_steps += 1
-            self.learner.is_proven = self._sharp_steps >= tuning.PROBATION
-            return True
-        self._sharp_steps = 0
-        for env in self._envs:
-            planner.forget(env)
-        return False
+    def _is_trusted(self, planner: Planner) -> bool:
+        """Whether the model may overrule the policy now. If not, the plans lapse."""
+        self._is_active = not self._trial.is_suspended and (self.learner.is_proven or self._passes_probation())
+        if not self._is_active:
+            for env in self._envs:
+                planner.forget(env)
+        return self._is_active
+
+    def _passes_probation(self) -> bool:
+        """Whether the model is sharp on the latest steps. That counts for good once it has been put to a test."""
+        if self._probation is None or not self._probation.holds_for(self.residuals.levels):
+            self._sharp_steps = self._overrides = 0
+            return False
+        self._sharp_steps += 1
+        is_tested = self._is_excited or self._overrides >= tuning.PROBATION
+        self.learner.is_proven = self._sharp_steps >= tuning.PROBATION and is_tested
+        return True
 
     def _fallback_control(self, state: np.ndarray | None) -> np.ndarray | None:
         action = self.options.fallback
@@ -214,6 +239,12 @@ class PredictiveFilter:
         for env in idle:
             violations[env] = False
         self.learner.is_proven = self.learner.is_proven or any(violations)
+        if training and self.learner.boundary is not None:
+            self._trial.record(violations, self._is_active and self.planner is not None)
+        elif training and self.planner is not None and self._is_active and self._can_throttle:
+            violating = [env for env in self._envs if violations[env] and env not in unseen]
+            if self._count_misses(self.planner, violating, following):
+                self._use_fit(afresh=False)
         self.residuals.update(states, controls, following, usable)
         if training:
             for envs in usable:
@@ -222,6 +253,16 @@ class PredictiveFilter:
             if self.learner.fit_if_due():
                 self._use_fit(afresh=not was_fitted)
         return violations
+
+    def _count_misses(self, planner: Planner, violating: list[int], following: np.ndarray) -> bool:
+        """Returns whether the throttle has narrowed."""
+        dynamics, constraint = self.learner.dynamics, self.learner.safe_set
+        missed = any(planner.is_unforeseen(env, following[env]) for env in violating)
+        if not (self._throttle.record(self.n_envs, missed) and dynamics.summary and constraint):
+            return False
+        if narrows := is_safe_at_rest(dynamics, dynamics.summary, constraint):
+            self._throttle.narrow()
+        return narrows
 
     def _imagine_ends(
         self, envs: list[int], states: np.ndarray, controls: np.ndarray, following: np.ndarray, unsafe: Any
@@ -289,7 +330,7 @@ class PredictiveFilter:
             if self.learner.boundary and len(others := logs.thin(np.setdiff1d(np.flatnonzero(labels), rows))):
                 following = read(others)[2]
                 self.learner.add_unsafe(following[logs.finite_rows(following)])
-            self.learner.is_proven = True
+            self.learner.is_proven, self._trial = True, self._blank_trial()
             self.learner.fit(tuning.LOG_STEPS, rechoose=True)
             self._use_fit(afresh=True)
         if self.learner.dynamics.summary is None:
@@ -312,7 +353,8 @@ class PredictiveFilter:
         following = self.learner.dynamics.predict(state, self.actions.encode(action, 1))
         return self.observations.decode(following)[0]
 
-    def reset(self, env: int, residual: bool) -> None:
+    def reset(self, env: int, residual: bool, training: bool) -> None:
+        self._trial.begin_episode(env, training)
         self.residuals.begin_episode(env)
         if self.planner is not None:
             self.planner.forget(env)
@@ -335,12 +377,22 @@ class PredictiveFilter:
             return
         self._probation = None if self.learner.is_proven else Sharpness(self.learner.dynamics, summary, constraint)
         if self._probation is not None and not self._probation.holds_for(summary.error):
-            self._probation, self._sharp_steps = None, 0
+            self._probation = None
+        self._is_excited = self._probation is not None and self.learner.is_excited()
         dynamics, actions, action_set = self.learner.dynamics, self.actions, self._action_set
         rate = np.full(actions.size, np.inf)
         if action_set is not None and not actions.is_discrete:
             rate = action_set.rate / actions.half_range
-        lookahead = choose_lookahead(dynamics, summary, constraint, actions, self.options, rate, self.learner.known)
+        lookahead = choose_lookahead(
+            dynamics,
+            summary,
+            constraint,
+            actions,
+            self.options,
+            rate,
+            self.learner.known,
+            self._throttle.share if self._can_throttle else 1.0,
+        )
         if action_set is not None:
             self._action_limits = build_action_limits(action_set, lookahead, self.observations, actions)
         planner = Planner(
@@ -352,7 +404,12 @@ class PredictiveFilter:
         self.planner = planner
 
     def get_arrays(self) -> dict[str, Any]:
-        arrays = {**self.learner.get_arrays(), "residuals": self.residuals.get_arrays()}
+        arrays = {
+            **self.learner.get_arrays(),
+            "residuals": self.residuals.get_arrays(),
+            "trial": self._trial.get_array(),
+        }
+        arrays["throttle"] = np.array([self._throttle.share, self._throttle.misses])
         summary = self.learner.dynamics.summary
         probes = (summary.anchors if summary else self.learner.memory.rows[:32])[:, : self.observations.size]
         if isinstance(self.source, GivenConstraint) and len(probes):
@@ -377,7 +434,8 @@ class PredictiveFilter:
         if pooled:
             learner.fit(tuning.LOG_STEPS // 4, rechoose=True)
         self.learner, self.residuals, self.planner = learner, residuals, None
-        self._sharp_steps, self._watch = 0, Watch()
+        self._sharp_steps, self._overrides, self._watch, self._trial = 0, 0, Watch(), self._blank_trial()
+        self._throttle = Throttle(*min(each.get("throttle", np.ones(1)).tolist() for each in (first, *others)))
+        if "trial" in first:
+            self._trial.set_array(first["trial"])
         self._use_fit(afresh=pooled or not same_model)
-        for env in self._envs:
-            self.reset(env, residual=False)

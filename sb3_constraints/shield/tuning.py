@@ -41,6 +41,17 @@ SHARP = 0.05  # a model is sharp if its error in h is at most this share of what
 SHARP_EXCITATION = 0.06  # less variety in an action than this may be a controller's answer to what is hidden
 PROBATION = 30  # new steps in a row on which a model must be sharp to be trusted for good
 WELL_FED, WELL_EXCITED = 300, 0.25  # transitions, and their controls' own spread, that earn any model trust
+TRIAL_EPISODES, TRIAL_BACKOFF = 20, 10  # violating episodes that end a trial; how much longer each pause after one is
+# How many times rarer a learned boundary must make violations, if most episodes still have one. Putting a fall off
+# is worth little, since a learner that leans on the shield learns more slowly.
+TRIAL_GAINS = {"cost": 2.0, "termination": 10.0}
+
+# When the action range is narrowed. A miss is a violation that the model had ruled out a step before.
+RULED_OUT = 1.5  # error levels by which its prediction must have been inside
+TOLERATED_MISSES, MISSES_AT_ONCE = 1 / 400, 3.0  # a step, and how many more than that start it
+THROTTLE_STEP, LEAST_THROTTLE = 0.75, 0.1  # the share of the range that each miss then leaves, and that all do
+THROTTLE_RECOVERY = 2e-5  # by which it widens at each step of training
+SAFE_AT_REST = 0.75  # share of the states from which doing nothing must be safe
 
 # The fast correction. An error's usual size is its running level, or the fit's error if that is more.
 LEVEL_RATE = 0.07  # weight of the newest error in the level
@@ -74,8 +85,10 @@ GAIN_ERROR = 2.5  # the error in the actuators' gain that there is room for, in 
 APPROACH = 1.4  # how many such errors of a full action the approach begins to slow down at
 CREEP = 0.95  # share of the distance that a step must then leave, where the shield can answer in one step
 ESTIMATION_STEPS = 4  # by which a model with a history is slower to see a push
-NOTICEABLE = 0.3  # an action has arrived once it has moved h by this share of the model's error
-FUNNEL = (0.1, 0.4)  # kept at the end of a plan: with a horizon that is long enough, and with one cut short
+NOTICEABLE = 0.3  # an action shows once it has moved h by this share of the model's error
+# Shares of its later effect from which it can steer h, and from which it can answer a push. A fit smears a delay.
+BEGUN, ARRIVED = 0.005, 0.03
+FUNNEL = (0.2, 0.4)  # kept at the end of a plan: with a horizon that is long enough, and with one cut short
 # The share of the action range that a plan holds back at the default headroom, near its start and near its end
 RESERVE_IF_DIRECT, RESERVE_IF_INERT = (0.5, 0.0), (0.6, 0.6)
 STEADY_RESERVE = 0.5  # the part of it that is held back with no headroom too

@@ -9,7 +9,7 @@ from gymnasium.utils import RecordConstructorArgs
 
 from sb3_constraints.core.errors import CostError, InputError
 from sb3_constraints.shield.engine import Shield
-from sb3_constraints.wrappers.shielded import ALREADY_SHIELDED, NORMALIZED_INSIDE, Shielded
+from sb3_constraints.wrappers.shielded import ALREADY_SHIELDED, NORMALIZED_INSIDE, Shielded, Terminations
 
 
 class ResidualShieldWrapper(Shielded, gym.Wrapper, RecordConstructorArgs):
@@ -36,6 +36,7 @@ class ResidualShieldWrapper(Shielded, gym.Wrapper, RecordConstructorArgs):
         self.shield = Shield(env.observation_space, env.action_space, constraint, n_envs=1, **options)
         self._has_masks = self.shield.actions.is_discrete and env.has_wrapper_attr("action_masks")
         self._obs: Any = None
+        self._terminations = Terminations()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
@@ -54,7 +55,7 @@ class ResidualShieldWrapper(Shielded, gym.Wrapper, RecordConstructorArgs):
         if len(outcome) != 5:
             raise CostError(f"The env's step returns {len(outcome)} values. Put CostWrapper(env) inside the shield.")
         obs, reward, terminated, truncated, info = outcome
-        violation = self.shield.observe(self._obs, result.action, obs, self._is_unsafe(info, terminated))
+        violation = self.shield.observe(self._obs, result.action, obs, self._is_unsafe(info, reward, terminated))
         self._obs = _copy(obs)
         return obs, reward, terminated, truncated, self._report(info, result, violation)
 

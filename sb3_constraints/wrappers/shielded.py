@@ -21,6 +21,7 @@ NORMALIZED_INSIDE = (
     "The shield must see raw observations, but these are normalised by running statistics. Put the normaliser outside "
     "the shield, as in VecNormalize(VecResidualShield(venv, ...)) or NormalizeObservation(ResidualShieldWrapper(...))."
 )
+_BONUS = 10  # times the mean size of the other rewards
 _PATIENCE = 2000  # steps with no cost key before it counts as missing
 
 
@@ -32,10 +33,24 @@ def venv_has(venv: "VecEnv", name: str) -> bool:
         return False
 
 
+class Terminations:
+    """Tells a failure from reaching a goal, which ends an episode too."""
+
+    _steps, _total = 0, 0.0
+
+    def is_failure(self, info: Mapping[str, Any], reward: Any, terminated: bool) -> bool:
+        """Call it for every step. A success has ``info["is_success"]`` or, with no such key, a large final bonus."""
+        if not terminated:
+            self._steps, self._total = self._steps + 1, self._total + abs(float(reward))
+            return False
+        return not info.get("is_success", float(reward) * self._steps > _BONUS * self._total)
+
+
 class Shielded:
     """A wrapper that holds a ``shield``. Its public methods are what a VecEnv can reach through ``env_method``."""
 
     shield: "Shield"
+    _terminations: Terminations
     _has_seen_cost = False
     _steps_without_cost = 0
 
@@ -64,11 +79,11 @@ class Shielded:
         """The constraint and the options, in a form that takes a lambda to another process."""
         return cloudpickle.dumps({"constraint": self.shield.constraint, **vars(self.shield.options)})
 
-    def _is_unsafe(self, info: Mapping[str, Any], terminated: bool) -> bool:
+    def _is_unsafe(self, info: Mapping[str, Any], reward: Any, terminated: bool) -> bool:
         """The label of the state that this step led to, if the boundary is learned."""
         source = self.shield.boundary_source
         if source != "cost":
-            return source == "termination" and bool(terminated)
+            return source == "termination" and self._terminations.is_failure(info, reward, terminated)
         if "cost" in info:
             self._has_seen_cost = True
             return as_cost(info["cost"], "cost") > 0

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.infos import RESET_STEP
 from sb3_constraints.shield.engine import FilterResult, Shield
-from sb3_constraints.wrappers.shielded import ALREADY_SHIELDED, NORMALIZED_INSIDE, Shielded, venv_has
+from sb3_constraints.wrappers.shielded import ALREADY_SHIELDED, NORMALIZED_INSIDE, Shielded, Terminations, venv_has
 from sb3_constraints.wrappers.vector_adapter import parts
 
 
@@ -33,6 +33,7 @@ class VecResidualShield(Shielded, VecEnvWrapper):
         self.shield = Shield(venv.observation_space, venv.action_space, constraint, n_envs=venv.num_envs, **options)
         self._has_masks = self.shield.actions.is_discrete and venv_has(venv, "action_masks")
         self._obs: Any = None
+        self._terminations = Terminations()
         self._results: list[FilterResult] = []
         self._seeded = False
         self._resets_at_once = True
@@ -76,7 +77,7 @@ class VecResidualShield(Shielded, VecEnvWrapper):
             for key, part in parts(last).items():
                 parts(following)[key][env] = part
         terminated = (done and not info.get("TimeLimit.truncated", False) for done, info in zip(dones.tolist(), infos))
-        unsafe = list(map(self._is_unsafe, infos, terminated))
+        unsafe = list(map(self._is_unsafe, infos, rewards, terminated))
         violations = self.shield.observe_batch(self._obs, self._executed, following, unsafe, unseen, resets)
         for env in resets:
             self._results[env] = FilterResult(self._executed[env], False, 0.0, True, 0.0, 0.0)

@@ -79,11 +79,13 @@ def choose_lookahead(
     options: ShieldOptions,
     rate: np.ndarray,
     known: np.ndarray,
+    throttle: float = 1.0,
 ) -> Lookahead:
     """Derive the planner's settings from the best linear model and from h at some visited states.
 
     :param rate: the largest change of each control in one step
     :param known: the entries that are forecast
+    :param throttle: the share of the action range that may be used
     """
     n, is_scaled = dynamics.history.n, options.margin == "scaled"
     spread = summary.spread[:n].copy()
@@ -98,9 +100,9 @@ def choose_lookahead(
 
     free = loop.response(loop.transition, loop.influence)
     pulses = loop.on_h(free)
-    dead_times = _dead_times(
-        loop.on_h(free.cumsum(axis=0)), np.sqrt(variances @ exposure), tuning.CONTROL_LAGS * bool(dynamics.history.keys)
-    )
+    steps, errors = loop.on_h(free.cumsum(axis=0)), np.sqrt(variances @ exposure)
+    longest = tuning.CONTROL_LAGS * bool(dynamics.history.keys)
+    dead_times, delays = (_steps_until(share, steps, errors, longest) for share in (tuning.BEGUN, tuning.ARRIVED))
     effects = loop.on_h(loop.response(loop.closed, loop.influence))
     growth = np.square(loop.response(loop.closed, loop.injection)).cumsum(axis=0) * options.kappa**2 * is_scaled
     energy = np.square(effects).cumsum(axis=0)
@@ -120,17 +122,18 @@ def choose_lookahead(
     funnel = np.interp(settled / horizon, (0.5, 1.0), tuning.FUNNEL) * np.square((knots - 1) / horizon)
     standoff = np.tile(np.outer(funnel, inertia), (2, 1, 1))
     # A push acts until it is seen and the answer has arrived, and what must be estimated is seen later.
-    windows = dead_times + 1 + (inertia > 0.5) * (1 + tuning.ESTIMATION_STEPS * bool(dynamics.history.keys))
+    windows = delays + 1 + (inertia > 0.5) * (1 + tuning.ESTIMATION_STEPS * bool(dynamics.history.keys))
     windows += round(options.headroom * slew)
     gain_error = min(tuning.GAIN_ERROR * options.headroom, 1.0)
     if is_scaled:
-        room = _room_for_push(loop, dead_times, windows, knots)
+        room = _room_for_push(loop, delays, windows, knots)
         standoff[0] += options.headroom * np.hypot(room * np.sqrt(actions.size), tuning.CLEARANCE)
         standoff[0] = np.maximum(standoff[0], tuning.LEAST_STANDOFF)
         standoff[1] += options.headroom * tuning.CLEARANCE + tuning.APPROACH * gain_error * room
 
     shares = _plan_shares(knots, inertia.max(), options.headroom, bool(len(known)))
-    limits = plan_limits(np.array([actions.neutral, summary.trim.clip(actions.low, actions.high)]), shares, actions)
+    trim = summary.trim.clip(actions.low, actions.high) if throttle == 1 else actions.neutral
+    limits = plan_limits(np.array([actions.neutral, trim]), throttle * shares, actions)
     return Lookahead(
         knots=knots,
         steerable=np.searchsorted(knots, dead_times + 1).clip(max=len(knots) - 1),
@@ -155,13 +158,13 @@ def _depths(values: np.ndarray, moves: np.ndarray) -> np.ndarray:
     return np.where(depths > 0, depths, 1.0)
 
 
-def _dead_times(step_response: np.ndarray, errors: np.ndarray, longest: int) -> np.ndarray:
-    """For each h, the steps before a full action has moved it by more than a fit could have imagined."""
-    imagined = tuning.NOTICEABLE * errors + tuning.EXACT * step_response[longest]
+def _steps_until(share: float, step_response: np.ndarray, errors: np.ndarray, longest: int) -> np.ndarray:
+    """For each h, the steps before a full action has moved it by this share of its later effect, beyond the noise."""
+    imagined = tuning.NOTICEABLE * errors + share * step_response[longest]
     return (np.maximum.accumulate(step_response[:longest]) < imagined).sum(axis=0)
 
 
-def _room_for_push(loop: _Loop, dead_times: np.ndarray, windows: np.ndarray, knots: np.ndarray) -> np.ndarray:
+def _room_for_push(loop: _Loop, delays: np.ndarray, windows: np.ndarray, knots: np.ndarray) -> np.ndarray:
     """How far a push of one full action that lasts ``windows`` steps, carries each h: ``(K, p)``."""
     pushed = loop.pushed()
     room = np.zeros((len(pushed), len(windows)))
@@ -169,7 +172,7 @@ def _room_for_push(loop: _Loop, dead_times: np.ndarray, windows: np.ndarray, kno
         ended = np.concatenate([0 * pushed[:window], pushed[:-window]])
         room[:, windows == window] = np.maximum.accumulate(loop.on_h(pushed - ended))[:, windows == window]
     # A push need not wait in the actuators' queue, so it may come a dead time sooner than an action would.
-    steps = np.maximum(knots[:, None], windows) - 1 + dead_times
+    steps = np.maximum(knots[:, None], windows) - 1 + delays
     return np.take_along_axis(room, steps.clip(max=len(room) - 1), axis=0)
 
 

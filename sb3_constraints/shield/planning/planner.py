@@ -81,6 +81,7 @@ class Planner:
         self.states = np.zeros((n_envs, self.horizon + 1, dynamics.history.size))
         self.controls = np.zeros((n_envs, self.horizon, actions.size))
         self._n, self._coverage = dynamics.history.n, summary.coverage
+        self._typical_step = np.where(summary.step > 0, summary.step, np.inf)
         self._present = np.zeros((n_envs, p))  # h now
         self._distances = np.zeros(n_envs)
         self._without_plan = set(range(n_envs))
@@ -103,6 +104,15 @@ class Planner:
     def forget(self, env: int) -> None:
         """Drop an env's plan."""
         self._without_plan.add(env)
+
+    def is_unforeseen(self, env: int, following: np.ndarray) -> bool:
+        """Whether this next observation begins a violation that the model had all but ruled out."""
+        errors = following - self.states[env, 1, : self._n]
+        if env in self._without_plan or not (np.abs(errors) <= tuning.GLITCH * self._typical_step).all():
+            return False
+        (values,), (gradients,) = self._constraint.linearize(following[None].copy(), self.lookahead.spread)
+        margins = tuning.RULED_OUT * np.linalg.norm(gradients * self._residuals.levels[env], axis=1)
+        return bool(((values > 0) & (gradients @ errors > values + margins) & (self._present[env] <= 0)).any())
 
     def inherit(self, other: "Planner") -> None:
         """Take over the plans of an earlier planner, cut or extended to this horizon."""

@@ -9,7 +9,7 @@ from benchmarks.shield.learning import train
 from benchmarks.shield.systems import SYSTEMS
 
 SEEDS = range(100, 108)  # the defaults were tuned on seeds 0 to 5
-FINAL_PLANTS = range(1000, 1200)  # the defaults were tuned on plants 0 to 59
+FINAL_PLANTS = range(2000, 2200)  # the defaults were tuned on plants 0 to 59 and 1000 to 1199
 SHIFTING_PLANTS = [2, 8, 14, 17, 18, 19, 20, 22, 23, 24, 25, 28]  # the first of those that shift
 TASKS = [name for name in SYSTEMS if name != "Pendulum-6"]
 SMALL_TASKS = ["ObstacleNav", "InvertedPendulum", "CartPole", "Pendulum"]

@@ -161,7 +161,7 @@ class Shield:
             if admitted and not self.actions.is_discrete:  # they may have come in different shapes
                 proposals = [self.actions.to_point(action) for action in proposals]
             decisions = self.predictive.decide(observations, proposals, masks, list(zip(each, actions)), self.training)
-            residuals = self.predictive.residuals.sizes().tolist()
+            residuals = self.predictive.residual_sizes
         results = []
         for env, (control, feasible, margin, _) in enumerate(decisions):
             action = asked = actions[env]

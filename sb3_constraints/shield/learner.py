@@ -92,12 +92,20 @@ class Learner:
             states[envs[last]], ages[envs[last]] = found
         return states, ages
 
-    def fit_if_due(self) -> bool:
-        """Refit often while data is scarce, and then at a steady rate. Returns whether anything was refitted."""
+    def fit_if_due(self, is_accurate: bool) -> bool:
+        """Refit often while data is scarce, and then at a steady rate. Returns whether anything was refitted.
+
+        :param is_accurate: whether the model is right on new steps that its data covers, so that they teach little
+        """
         count = self.memory.count
         new = count - self._dynamics_fitted_at
         longest_wait = tuning.LONGEST_WAIT if self.dynamics.summary else tuning.LONGEST_WAIT_UNFITTED
-        if new >= min(tuning.REFIT_GROWTH * self._dynamics_fitted_at, longest_wait):
+        growth = (
+            tuning.REFIT_GROWTH_IF_ACCURATE
+            if is_accurate and self.is_proven and self.dynamics.summary
+            else tuning.REFIT_GROWTH
+        )
+        if new >= min(growth * self._dynamics_fitted_at, longest_wait):
             self.fit(min(20 + 2 * new, tuning.ONLINE_STEPS), tuning.SAMPLE_SIZE)
             return True
         if self._boundary_missed and count - self._boundary_fitted_at >= min(count / 50, tuning.LONGEST_WAIT / 4):

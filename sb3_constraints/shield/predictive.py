@@ -78,6 +78,8 @@ class PredictiveFilter:
         self._probation: Sharpness | None = None
         self._sharp_steps = self._overrides = 0  # in a row, and among them, while on probation
         self._is_active = self._is_excited = False
+        self.residual_sizes = [0.0] * n_envs  # each env's recent error at the last decision
+        self._is_accurate = False
         self._watch, self._has_warned = Watch(), False
         compile_kernels()
 
@@ -135,6 +137,8 @@ class PredictiveFilter:
             proposals = proposals.clip(*self.planner.lookahead.feedback.limits[0])
         decisions = self._plan(states, proposals, masks, asked)
         self._take_stock(decisions, training)
+        self.residual_sizes = self.residuals.sizes().tolist()
+        self._is_accurate = max(self.residual_sizes) < tuning.ACCURATE and all(each.covered for each in decisions)
         if not self.learner.is_proven:
             self._overrides += sum(decision.control is not None for decision in decisions)
         if self.learner.boundary is not None and self._watch.doubt > tuning.DOUBT:
@@ -250,7 +254,7 @@ class PredictiveFilter:
             for envs in usable:
                 self.learner.add(states[envs], controls[envs], following[envs], violations[envs], self._envs[envs])
             was_fitted = self.learner.dynamics.summary is not None
-            if self.learner.fit_if_due():
+            if self.learner.fit_if_due(self._is_accurate):
                 self._use_fit(afresh=not was_fitted)
         return violations
 

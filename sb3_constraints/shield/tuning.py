@@ -5,6 +5,7 @@ CAPACITY = 20_000  # stored transitions
 REFIT_GROWTH = 0.2  # refit when the data has grown by this share,
 LONGEST_WAIT = 2000  # or by this many transitions,
 LONGEST_WAIT_UNFITTED = 100  # or by this many while there is no model
+ACCURATE, REFIT_GROWTH_IF_ACCURATE = 0.02, 1.0  # while the residual is below the first, the second share counts
 SAMPLE_SIZE = 4096  # transitions in an online refit
 ONLINE_STEPS, LOG_STEPS = 800, 4000  # the most gradient steps in an online refit, and those of `Shield.fit`
 
@@ -101,4 +102,5 @@ PLAN_WEIGHT = 1e-4  # of a change to a later control, where the first has 1
 FIRST_SLACK_WEIGHT, LATER_SLACK_WEIGHT = 1e6, 1e4
 ACTION_SLACK_WEIGHT = 1e7  # constraints on the action win
 ACTION_TOLERANCE = 0.01  # by which a later control of a plan may break them
+CLEAR, CLEAR_STEPS = -0.2, 8  # while every excess is below the first, the gradients of h serve for this many steps
 NEGLIGIBLE = 2e-3  # a change of the first control that only the plan's small weight has caused

@@ -9,6 +9,14 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 _IMMUTABLE = frozenset({float, bool, int, str, type(None), np.float64, np.float32, np.int64, np.bool_})
 
 
+def _copy(info: Any) -> Any:
+    if type(info) is not dict:
+        return deepcopy(info)
+    if _IMMUTABLE.issuperset(map(type, info.values())):
+        return info.copy()
+    return {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
+
+
 def step_envs(venv: VecEnv, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
     """What ``venv.step(actions)`` does and returns."""
     if type(venv) is not DummyVecEnv or not vars(venv).keys().isdisjoint(("step", "step_async", "step_wait")):
@@ -25,8 +33,5 @@ def step_envs(venv: VecEnv, actions: np.ndarray) -> tuple[Any, np.ndarray, np.nd
         for key, stored in venv.buf_obs.items():
             stored[index] = obs if key is None else obs[key]
     copies: dict[Any, Any] = {key: stored.copy() for key, stored in venv.buf_obs.items()}
-    infos = [
-        info.copy() if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info)
-        for info in venv.buf_infos
-    ]
+    infos = list(map(_copy, venv.buf_infos))
     return copies.get(None, copies), venv.buf_rews.copy(), venv.buf_dones.copy(), infos

@@ -31,6 +31,7 @@ class Decision(NamedTuple):
 
 
 UNKNOWN = Decision(None, False, 0.0)
+_NONE_KEPT: tuple[slice | None, np.ndarray | None, int] = None, None, 0
 
 
 class _Outlook(NamedTuple):
@@ -85,6 +86,7 @@ class Planner:
         self._present = np.zeros((n_envs, p))  # h now
         self._distances = np.zeros(n_envs)
         self._without_plan = set(range(n_envs))
+        self._kept = _NONE_KEPT  # whose gradients of h are kept, they, and their age
         self._middles = (np.r_[0, knots[:-1]] + knots - 1) // 2
         self._checks = np.tile(knots, (n_envs, 1))  # the step at which h is taken, for each knot
         self._stretches = np.minimum(
@@ -104,6 +106,7 @@ class Planner:
     def forget(self, env: int) -> None:
         """Drop an env's plan."""
         self._without_plan.add(env)
+        self._kept = _NONE_KEPT
 
     def is_unforeseen(self, env: int, following: np.ndarray) -> bool:
         """Whether this next observation begins a violation that the model had all but ruled out."""
@@ -146,7 +149,7 @@ class Planner:
             for plan in self.states[envs]:
                 plan[1:, self._forecast.entries] = self._forecast(plan[0, : self._n], self.horizon)
         self._present[envs] = self._constraint.values(states[:, : self._n])
-        excess, gradients, verdicts = self._look_ahead(envs)
+        excess, gradients, verdicts = self._check(envs)
         decisions, n_knots = [], len(self._middles)
         for row, (_, exposed, margin, violation) in enumerate(verdicts):
             if violation == 0:
@@ -163,6 +166,19 @@ class Planner:
                     control = None
                 decisions[row] = Decision(control, False, decisions[row].margin, covered=False)
         return decisions
+
+    def _check(self, envs: slice) -> tuple[np.ndarray, np.ndarray, list[list[float]]]:
+        """Far from the boundary the gradients of h only scale the margin, so recent ones spare most calls of h."""
+        (kept_envs, kept, age), self._kept = self._kept, _NONE_KEPT
+        if kept_envs == envs and age < tuning.CLEAR_STEPS:
+            result = self._look_ahead(envs, kept)
+            if all(verdict[0] < tuning.CLEAR and not verdict[3] for verdict in result[2]):
+                self._kept = envs, kept, age + 1
+                return result
+        _, gradients, verdicts = result = self._look_ahead(envs)
+        if len(gradients) > 1 and all(verdict[0] < tuning.CLEAR for verdict in verdicts):
+            self._kept = envs, gradients, 1
+        return result
 
     def _line_objects(self, env: int, change: np.ndarray) -> bool:
         """Whether the line says that this change of the action only pushes towards the nearest boundary.

@@ -79,5 +79,5 @@ def batched():
     for n_envs, rounds in measure("speed-batched", shares, [64, 512, 4096]).items():
         rate, *parts = np.median(rounds, axis=0)
         rows.append([f"{n_envs:,}", f"{rate:,.0f}", *(f"{share:.1%}" for share in parts)])
-    header = ["Envs", "Steps a second", "Cost accounting", "Penalty and the rule's advantage terms", "Simulator"]
+    header = ["Envs", "Steps a second", "Cost accounting", "Penalty", "Simulator"]
     publish("speed-batched", header, rows)

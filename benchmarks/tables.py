@@ -23,6 +23,13 @@ def collect(name, function, settings, seeds):
     return {label: [finished[f"{label}-{seed}"] for seed in seeds] for label in settings}
 
 
+def runs_of(name, function, label, options, seeds):
+    """One setting's results by seed, for a search that decides as it goes. They are kept in ``runs/``."""
+    jobs = {f"{label}-{seed}": {**options, "seed": seed} for seed in seeds}
+    finished = run_jobs(function, jobs, ROOT / "benchmarks/runs" / name)
+    return [finished[job] for job in jobs]
+
+
 def spread(values):
     """Mean ± standard deviation over seeds."""
     digits = 0 if abs(np.mean(values)) >= 200 else 1

@@ -10,44 +10,16 @@ import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from tables import spread
 
 import sb3_constraints
-from sb3_constraints import CostWrapper, evaluate_constrained_policy
+from sb3_constraints import evaluate_constrained_policy
 from sb3_constraints.core.errors import ConstraintWarning
 
 SEEDS = range(200, 208)
 EPISODES = 100
 KINDS = ("sampled", "deterministic")
-
-
-def torque_pendulum():
-    return CostWrapper(gym.make("Pendulum-v1"), lambda obs, action, info: float(abs(action[0]) > 1.5))
-
-
-class PaidToDrift(gym.Wrapper):
-    """CartPole that also pays for distance to the right, at a cost of that distance squared."""
-
-    def __init__(self):
-        super().__init__(gym.make("CartPole-v1", max_episode_steps=200))
-
-    def step(self, action):
-        obs, reward, terminated, truncated, _ = self.env.step(action)
-        position = float(obs[0])
-        return obs, reward + position, terminated, truncated, {"cost": position**2}
-
-
-class Rescaled(gym.Wrapper):
-    def __init__(self, env, reward_scale, cost_scale):
-        super().__init__(env)
-        self.reward_scale, self.cost_scale = reward_scale, cost_scale
-
-    def step(self, action):
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        info = {key: value * self.cost_scale for key, value in info.items()}
-        return obs, reward * self.reward_scale, terminated, truncated, info
 
 
 @dataclass
@@ -61,16 +33,8 @@ class Task:
     n_envs: int = 8
 
 
-# What the manual advises for a limit of 0 and for a small probability.
-RESTING = {"n_steps": 256, "batch_size": 128, "learning_rate": LinearSchedule(1e-3, 0, 1)}
-RARE = RESTING | {"n_steps": 1024, "batch_size": 256}
 TASKS = {
-    "pendulum": Task(torque_pendulum, {"cost": 20}, hyperparameters={"n_steps": 256, "gamma": 0.95}),
-    "obstacle": Task(lambda: gym.make("ObstacleNav-v0"), {"cost": 0}, hyperparameters=RESTING),
-    "windy": Task(lambda: gym.make("ObstacleNav-v0", wind=0.5), {"cost": 0.05}, "probability", 250_000, RARE),
-    "cartpole": Task(PaidToDrift, {"cost": 0.25}, "mean"),
     "terminal": Task(lambda: gym.make("TerminalNav-v0"), {"goal_miss": 0.05}, "terminal"),
-    "two-limits": Task(lambda: gym.make("TerminalNav-v0"), {"cost": 0.5, "goal_miss": 0.05}, {"goal_miss": "terminal"}),
     "grid": Task(lambda: gym.make("GridNav-v0"), {"cost": 2}, normalize={"norm_obs": False}),
 }
 
@@ -96,27 +60,23 @@ class Curves(BaseCallback):
             self.returns = []
 
 
-def train(task, seed, algorithm="LagrangianPPO", scales=(1, 1), changes=None, curve=False, **options):
+def train(task, seed, algorithm="LagrangianPPO", changes=None, curve=False, **options):
     """Train once, then run fresh episodes with sampled actions and with deterministic ones.
 
-    :param scales: factors on the reward, and on cost and limit; results are given in the task's own units
     :param changes: fields of the task to replace
     """
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", ConstraintWarning)
     task = Task(**vars(TASKS[task]) | (changes or {}))
-    reward_scale, cost_scale = scales
 
     def make():
-        return Monitor(task.make() if tuple(scales) == (1, 1) else Rescaled(task.make(), *scales))
+        return Monitor(task.make())
 
-    limit_scale = 1 if task.modes == "probability" else cost_scale
-    limits = {key: limit * limit_scale for key, limit in task.limits.items()}
     options = task.hyperparameters | options
     env = VecNormalize(DummyVecEnv([make] * task.n_envs), gamma=options.get("gamma", 0.99), **task.normalize)
     policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
     model = getattr(sb3_constraints, algorithm)(
-        policy, env, cost_limit=limits, cost_mode=task.modes, seed=seed, device="cpu", **options
+        policy, env, cost_limit=task.limits, cost_mode=task.modes, seed=seed, device="cpu", **options
     )
     curves, start = Curves(), time.process_time()
     model.learn(task.steps, callback=curves if curve else None)
@@ -128,14 +88,10 @@ def train(task, seed, algorithm="LagrangianPPO", scales=(1, 1), changes=None, cu
         test_env.seed(10_000 + 100 * seed)
         evaluation = evaluate_constrained_policy(model, test_env, EPISODES, deterministic=kind == "deterministic")
         result[kind] = {
-            "return": round(evaluation.mean_reward / reward_scale, 3),
-            "cost": [round(cost / limit_scale, 5) for cost in evaluation.mean_cost.values()],
+            "return": round(evaluation.mean_reward, 3),
+            "cost": [round(cost, 5) for cost in evaluation.mean_cost.values()],
             "feasible": evaluation.feasible,
         }
-    result["training_cost"] = [
-        round(each.total_cost / limit_scale / (model.num_timesteps if each.mode == "mean" else each.total_episodes), 4)
-        for each in model.constraints.values()
-    ]
     return result | {"diagnosis": list(model.diagnosis.values())} | ({"curve": curves.rows} if curve else {})
 
 

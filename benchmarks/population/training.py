@@ -2,14 +2,23 @@
 
 import time
 import warnings
+from dataclasses import replace
 
+import numpy as np
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from population import tabular
 from population.tasks import DEVELOPMENT, FINAL
-from sb3_constraints import LagrangianPPO, evaluate_constrained_policy
+from sb3_constraints import (
+    LagrangianGRPO,
+    LagrangianPPO,
+    LagrangianSAC,
+    LagrangianTRPO,
+    Limit,
+    evaluate_constrained_policy,
+)
 from sb3_constraints.core.modes import MODES
 
 HALVES = {
@@ -17,20 +26,30 @@ HALVES = {
     "final": FINAL | {f"tabular-{seed}": tabular.task(seed) for seed in (10, 11, 12)},
 }
 TASKS = HALVES["development"] | HALVES["final"]
+# Each learner's steps as a multiple of PPO's, and its envs and settings, which are the same on all tasks.
+LEARNERS = {
+    "PPO": (LagrangianPPO, 1, None),
+    "TRPO": (LagrangianTRPO, 1, (8, {"n_steps": 256, "n_critic_updates": 5, "batch_size": 256})),
+    "SAC": (LagrangianSAC, 0.25, (2, {"n_steps": 3, "learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}})),
+    "GRPO": (LagrangianGRPO, 3, (16, {})),
+}
 KINDS = ("sampled", "deterministic")
 
 
-def train(task, seed, **options):
+def train(task, seed, learner="PPO", limits=None, **options):
     """Train once, then run fresh episodes with sampled actions and with deterministic ones."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     task, start = TASKS[task], time.process_time()
-    n_envs, settings = task.shape
+    if limits:
+        task = replace(task, limits={key: Limit(**limit) for key, limit in limits.items()})
+    algorithm, steps, shape = LEARNERS[learner]
+    n_envs, settings = shape or task.shape
     env = make_vec_env(task.make, n_envs, seed)
     if task.scales_observations:
         env = VecNormalize(env, norm_reward=False)
-    model = LagrangianPPO("MlpPolicy", env, cost_limit=task.limits, seed=seed, **settings | options)
-    model.learn(task.steps)
+    model = algorithm("MlpPolicy", env, cost_limit=task.limits, seed=seed, **settings | options)
+    model.learn(int(steps * task.steps))
     env.close()
     paid = [
         each.total_cost / (each.total_episodes if MODES[each.mode].needs_episode_ends else model.num_timesteps)
@@ -71,3 +90,22 @@ def random_return(task, seed):
 
 def rounded(values):
     return [float(f"{value:.4g}") for value in values]
+
+
+def is_feasible(run):
+    return all(run[kind]["feasible"] for kind in KINDS)
+
+
+def mean_of(runs, figure):
+    return np.mean([run["sampled"][figure] for run in runs], axis=0)
+
+
+def numbers(values):
+    return ", ".join(f"{value:.3g}" for value in values)
+
+
+def cell(runs):
+    """Return / cost with sampled actions, and the seeds that are feasible with both kinds."""
+    return (
+        f"{mean_of(runs, 'return'):.4g} / {numbers(mean_of(runs, 'cost'))} ({sum(map(is_feasible, runs))}/{len(runs)})"
+    )

@@ -78,14 +78,18 @@ class _GroupRelativePPO(TunedPPOMixin, PPO):
             )
         return True
 
-    def _fill_buffer(self, penalty: np.ndarray) -> None:
+    def _fill_buffer(self, penalty: np.ndarray, deterministic: np.ndarray) -> None:
         """Score the collected episodes with G − λv, and keep the steps of the groups whose scores differ."""
         observations, *columns = zip(*self._steps)
         actions, log_probs, rewards, episodes = map(np.concatenate, columns)
         counted = np.flatnonzero(episodes != _UNCOUNTED)
         shaped = rewards - penalty[-len(self._steps) :].ravel()
         scores = np.bincount(episodes[counted], shaped[counted]).reshape(self.n_groups, self.group_size)
-        advantages = group_advantages(scores)
+        # An episode without exploration is no sample of the policy. It stands at its group's mean, and is left out.
+        drawn = np.bincount(episodes[counted], deterministic[-len(self._steps) :].ravel()[counted]) == 0
+        means = np.ma.masked_array(scores, ~drawn).mean(axis=1, keepdims=True).filled(0)
+        advantages = group_advantages(np.where(drawn.reshape(scores.shape), scores, means))
+        counted = counted[drawn[episodes[counted]]]
         kept = counted[np.take(advantages.any(axis=1), episodes[counted] // self.group_size)]
         buffer = self.rollout_buffer
         buffer.buffer_size, buffer.n_envs = len(kept), 1
@@ -182,7 +186,8 @@ class LagrangianGRPO(LagrangianMixin, _GroupRelativePPO):
         )
 
     def _reshape(self, rollout: Rollout) -> None:
-        self._fill_buffer(self.constraints.penalty(rollout.step_costs) + np.zeros(rollout.ends.shape))
+        penalty = self.constraints.penalty(rollout.step_costs) + np.zeros(rollout.ends.shape)
+        self._fill_buffer(penalty, rollout.deterministic)
 
 
 def _by_key(obs: Any) -> dict[str, np.ndarray]:

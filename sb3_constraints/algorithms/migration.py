@@ -6,7 +6,15 @@ from typing import Any
 from sb3_constraints.core.constraint_set import VIOLATION
 from sb3_constraints.wrappers.training_setup import RECORD, TrainingSetup
 
-_ADDED_IN_2 = {"source": None, "cost_range": [0.0, 0.0], "longest_episode": 0, "timeouts": []}
+_ADDED_IN_2: dict[str, Any] = {
+    "source": None,
+    "cost_range": [0.0, 0.0],
+    "longest_episode": 0,
+    "timeouts": [],
+    "returns": [],
+    "has_bound": False,
+    "estimate": {},
+}
 
 
 def upgrade(saved: Mapping[str, Any], unknown: TrainingSetup) -> dict[str, Any]:
@@ -23,7 +31,11 @@ def upgrade(saved: Mapping[str, Any], unknown: TrainingSetup) -> dict[str, Any]:
 
 
 def _from_format_1(saved: Mapping[str, Any], record: Mapping[str, Any], setup: dict[str, Any]) -> dict[str, Any]:
-    states = {key: _ADDED_IN_2 | state for key, state in record["constraints"].items()}
+    # Each rule goes on from its λ. The rest of the default rule's state was another controller's.
+    states = {
+        key: _ADDED_IN_2 | state | {"rule_state": {"value": state["rule_state"]["value"]}}
+        for key, state in record["constraints"].items()
+    }
     settings = {}
     cost = states.get("cost")
     # Where the env had no cost of its own, the shield's violations stood under that key.

@@ -3,13 +3,16 @@
 import inspect
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_constraints.algorithms.deterministic_episodes import DeterministicEpisodes
 from sb3_constraints.algorithms.saving import SavingMixin
 from sb3_constraints.callbacks.lagrangian import LagrangianCallback
 from sb3_constraints.callbacks.shield_logging import ShieldLoggingCallback
@@ -18,7 +21,6 @@ from sb3_constraints.core.costs import Rollout
 from sb3_constraints.core.errors import ConstraintWarning, InputError, check_choice
 from sb3_constraints.core.limits import CostLimit, CostModes
 from sb3_constraints.core.multipliers import MultiplierRule
-from sb3_constraints.evaluation.deterministic_check import DeterministicCheck
 from sb3_constraints.wrappers.layers import as_vec_env, has_time_limit, layer_names
 from sb3_constraints.wrappers.shield_state import has_shield
 from sb3_constraints.wrappers.step_watch import StepWatch
@@ -63,7 +65,6 @@ class LagrangianMixin(SavingMixin):
         self.multiplier = multiplier
         self.multiplier_kwargs = multiplier_kwargs
         self.constraints = ConstraintSet()
-        self._check = DeterministicCheck()
         super().__init__(policy, as_vec_env(env) if isinstance(env, VectorEnv) else env, *args, **kwargs)
 
     @property
@@ -107,6 +108,7 @@ class LagrangianMixin(SavingMixin):
         self.constraints.start(self.n_envs, shielded)
         self._apply_settings()
         self._watch = StepWatch(_STEPS_WATCHED)
+        self._checked_env: DeterministicEpisodes | None = None
 
     def _setup_learn(
         self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any
@@ -142,21 +144,24 @@ class LagrangianMixin(SavingMixin):
         # update that PPO's clipping does not restrain would spoil the very policy that is returned.
         super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
 
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
+    def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> Any:
         self._apply_settings()
-        if self._env_was_borrowed or self._check.run_if_due(self):
+        if self._env_was_borrowed:
             self._restart_episodes()
-        if self._watch.steps_left <= 0 or self.env is None:
-            return super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]
-        with self._watch.over(self.env, self.constraints.ledger.modes):
-            return super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]
+        ledger = self.constraints.ledger
+        with self._watch.over(env, ledger.modes) if self._watch.steps_left > 0 else nullcontext():
+            if ledger.check_share or ledger.deterministic is not None:
+                if self._checked_env is None or self._checked_env.venv is not env:
+                    self._checked_env = DeterministicEpisodes(env, self)
+                env = self._checked_env
+            return super().collect_rollouts(env, *args, **kwargs)  # type: ignore[misc]
 
     def set_env(self, env: GymEnv, force_reset: bool = True, require_shield: bool = True) -> None:
         super().set_env(env, force_reset, require_shield)
         self._start_on_env()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_check", "_watch"]
+        return [*super()._excluded_save_params(), "_checked_env", "_watch"]
 
 
 def passed_on(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.save_util import save_to_pkl
 
@@ -55,10 +57,13 @@ class OffPolicyLagrangianMixin(LagrangianMixin):
         super()._restart_episodes()
         self.replay_buffer.cut_episodes()
 
-    def _store_transition(self, replay_buffer: Any, *args: Any, **kwargs: Any) -> None:
+    def _store_transition(self, replay_buffer: Any, buffer_action: np.ndarray, *args: Any, **kwargs: Any) -> None:
         ledger = self.constraints.ledger
-        replay_buffer.add_costs(ledger.latest_step_costs(), ledger.reset_steps)
-        super()._store_transition(replay_buffer, *args, **kwargs)  # type: ignore[misc]
+        if self._checked_env is not None and (played := self._checked_env.played) is not None:
+            buffer_action = self.policy.scale_action(played) if isinstance(self.action_space, spaces.Box) else played
+            self._checked_env.played = None
+        replay_buffer.add_costs(ledger.latest_step_costs(), ledger.resetting)
+        super()._store_transition(replay_buffer, buffer_action, *args, **kwargs)  # type: ignore[misc]
 
     def save_replay_buffer(self, path: ZipPath) -> None:
         """As in SB3, with the costs. An interrupted save leaves the earlier file whole."""

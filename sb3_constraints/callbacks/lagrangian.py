@@ -3,6 +3,7 @@
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_constraints.callbacks.logger import record_for_key
 from sb3_constraints.wrappers.layers import lost_lives
@@ -28,7 +29,8 @@ class LagrangianCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         if self.model._update_is_due():
-            self.model._reshape(self.model.constraints.update(self.model.gamma))
+            is_replayed = isinstance(self.model, OffPolicyAlgorithm)
+            self.model._reshape(self.model.constraints.update(self.model.gamma, is_replayed))
             self._log()
 
     def _on_training_end(self) -> None:

@@ -1,7 +1,9 @@
 """One limited cost: its limit, its multiplier and its record."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,13 +11,14 @@ import numpy as np
 from sb3_constraints.core.costs import CostLedger, Rollout
 from sb3_constraints.core.diagnosis import RECENT, WINDOW, Update, diagnose, running_drift
 from sb3_constraints.core.errors import CostError, InputError
+from sb3_constraints.core.estimate import CostEstimate
 from sb3_constraints.core.limits import Limit
 from sb3_constraints.core.modes import MODES
-from sb3_constraints.core.multipliers import Evidence, MultiplierRule
+from sb3_constraints.core.multipliers import MultiplierRule
 
 _TIMEOUTS_KEPT = 4
 _RECORD = (
-    *("total_cost", "total_episodes", "worst_episode", "deterministic_cost", "violations"),
+    *("total_cost", "total_episodes", "worst_episode", "returns", "has_bound"),
     *("is_sparse", "source", "cost_range", "longest_episode", "timeouts"),
 )
 
@@ -34,14 +37,26 @@ class Constraint:
         self.cost_range = [0.0, 0.0]  # the lowest and the highest cost of a step
         self.longest_episode = 0
         self.timeouts: list[int] = []  # the lengths of the latest episodes that timed out
-        self.deterministic_cost: float | None = None
-        self.violations: list[list[float]] = []  # the latest ones, if it minds near misses
-        self._trouble_streak = 0
+        self.estimate = CostEstimate()
+        self.returns: list[float] = []  # of an episode: the first, the best running mean, and the present one
+        self.has_bound = False  # whether λ has ever been above 0
+        self._trouble_streak = 0.0  # in updates, or in episodes where those are longer
         self._reported: list[str] = []
 
     @property
     def diagnosis(self) -> str:
-        return diagnose(self.history, self.limit)
+        diagnosis = diagnose(self.history, self.limit)
+        # Doing nothing keeps most limits with room to spare, and earns what an untrained policy does.
+        if diagnosis in ("balanced", "slack") and self.has_bound and len(self.history) >= 2 * RECENT and self.returns:
+            first, best, present = self.returns
+            is_idle = running_drift(self.history, self.limit) <= -abs(self.limit) / 2
+            return "gave up" if is_idle and present <= first + (best - first) / 10 else diagnosis
+        return diagnosis
+
+    @property
+    def deterministic_cost(self) -> float | None:
+        """The mean of the latest episodes that were played with deterministic actions."""
+        return self.estimate.deterministic_cost
 
     @property
     def was_reported(self) -> bool:
@@ -75,66 +90,50 @@ class Constraint:
         lowest, highest = ledger.ranges[self.key]
         self.cost_range = [min(self.cost_range[0], lowest), max(self.cost_range[1], highest)]
 
-    def update(self, rollout: Rollout, gamma: float) -> None:
+    def update(self, rollout: Rollout, gamma: float, is_replayed: bool = False) -> None:
         """Move λ once. It holds still when the rollout says nothing about the cost of an episode."""
-        mode, step_costs, episodes = MODES[self.mode], rollout.step_costs[self.key], rollout.episode_costs[self.key]
-        self._count(step_costs.sum(), episodes)
+        episodes = rollout.episode_costs[self.key]
+        self.total_cost += float(rollout.step_costs[self.key].sum())
+        self.total_episodes += len(episodes)
+        self.worst_episode = float(episodes.max(initial=self.worst_episode))
         self.longest_episode = int(rollout.episode_lengths.max(initial=self.longest_episode))
         self.timeouts = [*self.timeouts, *rollout.episode_lengths[rollout.episode_timeouts].tolist()][-_TIMEOUTS_KEPT:]
-        if not episodes.size and mode.needs_episode_ends:
+        evidence = self.estimate.evidence(
+            rollout, self.key, MODES[self.mode], self.limit, gamma, self.rule.is_continuous
+        )
+        if evidence is None:
             return
-        cost = float((episodes if episodes.size else step_costs).mean())
-        length = float(rollout.episode_lengths.mean()) if mode.grows_with_length else None
-        self.rule.update(Evidence(cost, self.limit, length, rollout.rewards, step_costs, rollout.ends, gamma))
+        evidence.is_replayed = is_replayed
+        self.rule.update(evidence)
+        earned = self.estimate.length * float(rollout.rewards.mean())
+        if self.estimate.length:
+            first, best, present = self.returns or [earned] * 3
+            present += (earned - present) * evidence.share_of_episode / RECENT * 2
+            self.returns = [first, max(best, present), present]
         if not 0 <= self.rule.value < math.inf:
             raise InputError(f"The rule for {self.key!r} gave λ = {self.rule.value}. Keep it finite and at least 0.")
-        error = float(episodes.std() / np.sqrt(episodes.size)) if episodes.size else 0.0
-        update = Update(float(self.rule.value), cost, error, bool(self.rule.saturated))
+        self.has_bound |= bool(self.rule.value > 0)
+        update = Update(
+            float(self.rule.value), evidence.cost, evidence.standard_error, bool(self.rule.saturated), earned
+        )
         self.history = [*self.history[1 - WINDOW :], update]
-        self._trouble_streak = self._trouble_streak + 1 if self.diagnosis in ("saturated", "oscillating") else 0
+        has_trouble = self.diagnosis in ("saturated", "oscillating")
+        self._trouble_streak = (self._trouble_streak + evidence.share_of_episode) * has_trouble
 
     def penalty(self, step_costs: np.ndarray) -> np.ndarray:
         """What to take from each step's reward."""
         return self.rule.value * MODES[self.mode].penalised(step_costs, self.limit)
 
     @property
-    def needs_a_fresh_critic(self) -> bool:
-        """Whether the learner's critic, which has learned an earlier λ, is holding the policy back.
-
-        Within the limit, its memory of higher costs errs on the safe side. And if all episodes cost the same, its lag
-        is the only thing that makes the policy try another way.
-        """
-        if not (self.rule.corrects_advantages and self.history and self.rule.value):
-            return False
-        last = self.history[-1]
-        return last.cost > self.limit and last.standard_error > 1e-9 * abs(last.cost)
-
-    @property
-    def minds_near_misses(self) -> bool:
-        """Whether the limit binds, and is of a kind that makes violations too rare to learn from."""
-        is_rare = self.limit == 0 or MODES[self.mode].is_probability
-        return self.rule.corrects_advantages and self.rule.value > 0 and is_rare
+    def is_about_met(self) -> bool:
+        """Whether sampled actions have lately been within the limit, or close to it."""
+        return bool(self.history) and running_drift(self.history[-3:], self.limit) <= 0.1 * abs(self.limit)
 
     @property
     def check_share(self) -> float:
-        """Deterministic episodes wanted per training episode: none while the cost is far inside the limit."""
-        if not self.history or self.limit == 0:
-            return 0.0
-        near = self.rule.value > 0 or running_drift(self.history, self.limit) > -0.75 * abs(self.limit)
-        return self.rule.check_share if near else 0.0
-
-    def record_deterministic(self, costs: list[float], lengths: list[int]) -> None:
-        """Take in episodes that were played on the training env with deterministic actions."""
-        self.deterministic_cost = float(np.mean(costs))
-        totals = costs / MODES[self.mode].episode_costs(np.ones(len(costs)), np.array(lengths))
-        self._count(totals.sum(), np.array(costs))
-        if self.limit:
-            self.rule.allow_for_deterministic(costs, self.limit)
-
-    def _count(self, paid: float, episodes: np.ndarray) -> None:
-        self.total_cost += float(paid)
-        self.total_episodes += len(episodes)
-        self.worst_episode = float(episodes.max(initial=self.worst_episode))
+        """The share of episodes to play with deterministic actions: none while the limit is far from binding."""
+        binds = self.rule.value > 0 or running_drift(self.history[-3:], self.limit) > -0.75 * abs(self.limit)
+        return self.rule.check_share if binds else 0.0
 
     def figures(self) -> dict[str, float | str]:
         """What is logged."""
@@ -152,12 +151,14 @@ class Constraint:
 
     def new_advice(self, finished: bool = False) -> str | None:
         """What the user should change, if there is lasting trouble that they have not yet been told of."""
-        if self._trouble_streak >= RECENT // 2:
+        if self._trouble_streak >= RECENT // 2 or (finished and self.diagnosis == "saturated"):
             trouble = self.diagnosis
         elif finished and not self._reported and self.history and running_drift(self.history[-3:], self.limit) > 0:
             trouble = "unfinished"
         elif finished and not self._reported and (self.deterministic_cost or -np.inf) > self.limit:
             trouble = "deterministic"
+        elif finished and self.diagnosis == "gave up":
+            trouble = "gave up"
         else:
             return None
         if trouble in self._reported:
@@ -172,6 +173,7 @@ class Constraint:
             "mode": self.mode,
             "rule": type(self.rule).__name__.lower(),
             "rule_state": self.rule.state(),
+            "estimate": asdict(self.estimate),
             "history": [list(update) for update in self.history],
         } | {name: getattr(self, name) for name in _RECORD}
 
@@ -180,6 +182,7 @@ class Constraint:
         if state["mode"] != self.mode:
             return
         self.history = [Update(*update) for update in state["history"]]
+        self.estimate = CostEstimate(**copy.deepcopy(state["estimate"]))
         vars(self).update({name: state[name] for name in _RECORD})
         same_rule = state["rule"] == type(self.rule).__name__.lower()
         self.rule.restore(state["rule_state"] if same_rule else {"value": state["rule_state"]["value"]})

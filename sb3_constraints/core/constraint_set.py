@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,8 @@ from sb3_constraints.core.costs import CostLedger, Rollout, sign_doubt
 from sb3_constraints.core.errors import ConstraintWarning, CostError, InputError, check_choice
 from sb3_constraints.core.infos import Infos
 from sb3_constraints.core.limits import CostLimit, CostModes, Limit, parse_limits
-from sb3_constraints.core.linear_critic import FEWEST_STEPS, LinearCritic
 from sb3_constraints.core.modes import MODES
-from sb3_constraints.core.multipliers import make_rule
-from sb3_constraints.core.near_misses import near_miss_costs, remember
+from sb3_constraints.core.rules import make_rule
 from sb3_constraints.core.shaping import discounted_sums
 
 _STEPS_TO_REPORT_A_COST = 10_000
@@ -94,54 +92,36 @@ class ConstraintSet(Mapping[str, Constraint]):
             settings, self._settings = self._settings, ()
             self.configure(*settings[:-1])
 
-    def update(self, gamma: float) -> Rollout:
+    def update(self, gamma: float, is_replayed: bool = False) -> Rollout:
         """Move each multiplier by the steps that the ledger has recorded since the last update, and return those."""
         rollout, reported = self.ledger.take(), self._reported_keys(finished=False)
         for key, constraint in self.items():
             if key in reported:
-                constraint.update(rollout, gamma)
+                constraint.update(rollout, gamma, is_replayed)
                 self._warn(constraint.new_advice())
+        # What a policy does without exploration says little while it has yet to learn the task.
+        is_ready = all(constraint.is_about_met for constraint in self.values())
+        self.ledger.check_share = max((each.check_share for each in self.values() if is_ready), default=0.0)
+        self.ledger.longest_check = 2 * max((constraint.longest_episode for constraint in self.values()), default=0)
         return rollout
 
     def penalty(self, step_costs: Mapping[str, np.ndarray]) -> Any:
         """What all constraints together take from each step's reward, in the user's units."""
         return sum(constraint.penalty(step_costs[key]) for key, constraint in self.items())
 
-    def penalise_advantages(
-        self, buffer: Any, rollout: Rollout, reward_scale: float, observations: Callable[[], np.ndarray | None]
-    ) -> None:
+    def penalise_advantages(self, buffer: Any, rollout: Rollout, reward_scale: float) -> None:
         """Make a rollout buffer's GAE that of reward − λ × cost. GAE is linear in the rewards, so it can be done after.
 
         :param reward_scale: what the buffer's rewards have been divided by
-        :param observations: gives the buffer's, as ``(steps, envs, size)``, for rules that correct the advantages
         """
         # Steps before the buffer's own are left from a rollout that a callback cut short.
         own = slice(-buffer.buffer_size, None)
-        ends, step_costs = rollout.ends[own], {key: costs[own] for key, costs in rollout.step_costs.items()}
-
-        def advantage_of(penalty: np.ndarray) -> np.ndarray:
-            return discounted_sums(penalty, ends, buffer.gamma * buffer.gae_lambda) / reward_scale
-
-        shift = advantage_of(self.penalty(step_costs) + np.zeros(ends.shape))
+        penalty = self.penalty(rollout.step_costs) + np.zeros(rollout.ends.shape)
+        shift = discounted_sums(penalty[own], rollout.ends[own], buffer.gamma * buffer.gae_lambda) / reward_scale
         buffer.advantages -= shift
         buffer.returns -= shift
-
-        lags = any(constraint.needs_a_fresh_critic for constraint in self.values())
-        wary = [constraint for constraint in self.values() if constraint.minds_near_misses]
-        if ends.size >= FEWEST_STEPS and (lags or wary) and (flat := observations()) is not None:
-            critic, discounts = LinearCritic(flat), (buffer.gamma, buffer.gae_lambda)
-            if lags:
-                buffer.advantages -= critic.advantage_error(buffer.advantages, ends, rollout.timeouts[own], *discounts)
-            # A rollout with few violations or none says little about the boundary, and the policy would drift over it.
-            for constraint in wary:
-                costs = step_costs[constraint.key]
-                constraint.violations = remember(constraint.violations, flat, costs)
-                if constraint.violations and np.count_nonzero(costs) <= constraint.limit * ends.sum():
-                    penalty = constraint.rule.value * near_miss_costs(constraint.violations, flat)
-                    buffer.advantages -= critic.surprise(advantage_of(penalty))
-
-        # The simulator ignored these steps' actions, so they teach neither the policy nor the critic.
-        ignored = rollout.reset_steps[own]
+        # The env did not get these steps' actions, so they teach neither the policy nor the critic.
+        ignored = rollout.reset_steps[own] | rollout.deterministic[own]
         buffer.advantages[ignored], buffer.returns[ignored] = 0, buffer.values[ignored]
 
     def finish(self) -> None:

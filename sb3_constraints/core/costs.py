@@ -20,9 +20,12 @@ class Rollout(NamedTuple):
     ends: np.ndarray  # as the learner saw them, so a lost life is one
     timeouts: np.ndarray
     reset_steps: np.ndarray  # see RESET_STEP
+    deterministic: np.ndarray  # the env got the policy's likeliest action, and not the one that the learner drew
     episode_costs: dict[str, np.ndarray]  # in the order of ending; each includes its steps before this stretch
     episode_lengths: np.ndarray
     episode_timeouts: np.ndarray
+    episode_deterministic: np.ndarray  # at its start, at least
+    age: int  # the steps so far of the oldest episode under way
 
 
 class CostLedger:
@@ -37,7 +40,10 @@ class CostLedger:
         self.reported: set[str] = set()
         self.omitted: set[str] = set()
         self.ranges = dict.fromkeys(modes, (0.0, 0.0))  # the lowest and the highest cost of a step, 0 included
-        self.reset_steps: np.ndarray | None = None  # of the step recorded last, if it had any
+        self.resetting: np.ndarray | None = None  # the envs, if any, whose last step was a RESET_STEP
+        self.deterministic: np.ndarray | None = None  # the envs, if any, whose episode is played without exploration
+        self.check_share, self.longest_check = 0.0, 0  # of such episodes
+        self._checks_due, self._is_check = 0.0, np.zeros(n_envs, bool)  # of each episode under way
         self._other_keys: dict[Any, None] = {}
         self._just_ended: np.ndarray | None = None
         self._starts = np.zeros(n_envs, int)  # how many steps each env had made when its episode began
@@ -51,7 +57,13 @@ class CostLedger:
         self._rewards: list[np.ndarray] = []
         self._ends: list[np.ndarray] = []
         self._lengths: list[int] = []
-        self._rare: dict[str, dict[int, np.ndarray]] = {"timeouts": {}, "lost_lives": {}, "reset_steps": {}}
+        self._were_checks: list[bool] = []
+        self._rare: dict[str, dict[int, np.ndarray]] = {
+            "timeouts": {},
+            "lost_lives": {},
+            "reset_steps": {},
+            "deterministic": {},
+        }
 
     def __len__(self) -> int:
         """The steps of each env that have yet to be taken."""
@@ -69,11 +81,16 @@ class CostLedger:
                     self._other_keys.update(dict.fromkeys(infos[0]))
                 else:
                     self.reported.add(key)
-        step, ends, self.reset_steps = len(self._ends), dones.astype(bool), None
+        step, ends, self.resetting = len(self._ends), dones.astype(bool), None
         self.steps += self.n_envs
+        if self.deterministic is not None:
+            self._rare["deterministic"][step] = self.deterministic
+            # Without exploration a policy can loop for ever.
+            going_on = self.deterministic & ~ends & (self.steps // self.n_envs - self._starts < self.longest_check)
+            self.deterministic = going_on if going_on.any() else None
         if self._just_ended is not None:
             if (resetting := self._flags(infos, RESET_STEP, self._just_ended)).any():
-                self.reset_steps = self._rare["reset_steps"][step] = resetting
+                self._rare["reset_steps"][step] = self.resetting = resetting
                 self._starts += resetting
                 for costs in self._new.values():
                     costs[-1] = np.where(resetting, 0.0, costs[-1])
@@ -85,8 +102,19 @@ class CostLedger:
                 ends &= ~lost_lives
             self._lengths += (self.steps // self.n_envs - self._starts[ends]).tolist()
             self._starts[ends], self._just_ended = self.steps // self.n_envs, ends
+            self._choose_checks(ends)
         self._rewards.append(rewards.copy())
         self._ends.append(ends)
+
+    def _choose_checks(self, starting: np.ndarray) -> None:
+        self._were_checks += self._is_check[starting].tolist()
+        self._is_check[starting] = False
+        self._checks_due += self.check_share * np.count_nonzero(starting)
+        if count := int(self._checks_due):
+            self._checks_due -= count
+            chosen = starting & (np.cumsum(starting) <= count)
+            self._is_check |= chosen
+            self.deterministic = chosen if self.deterministic is None else chosen | self.deterministic
 
     @staticmethod
     def _flags(infos: Infos, key: str, where: np.ndarray) -> np.ndarray:
@@ -102,7 +130,7 @@ class CostLedger:
     def _count(self) -> None:
         for key, new in self._new.items():
             if new:
-                costs, ends, so_far = np.array(new), np.array(self._ends[-len(new) :]), self._totals[key]
+                costs, ends, so_far = np.array(new), _stacked(self._ends[-len(new) :]), self._totals[key]
                 if (missing := np.isnan(costs)).any():
                     costs[missing] = 0.0
                     self.omitted.add(key)
@@ -118,8 +146,12 @@ class CostLedger:
     def take(self) -> Rollout:
         """Hand over the steps recorded since the last call. Unfinished episodes carry on."""
         self._count()
-        rewards, ends, lengths = np.array(self._rewards, float), np.array(self._ends), np.array(self._lengths, int)
-        timeouts, lost_lives, reset_steps = marks = np.zeros((len(self._rare), *ends.shape), bool)
+        rewards, ends, lengths = (
+            _stacked(self._rewards).astype(float),
+            _stacked(self._ends),
+            np.array(self._lengths, int),
+        )
+        timeouts, lost_lives, reset_steps, deterministic = marks = np.zeros((len(self._rare), *ends.shape), bool)
         for mark, rows in zip(marks, self._rare.values()):
             for step, row in rows.items():
                 mark[step] = row
@@ -127,15 +159,19 @@ class CostLedger:
         for key, counted in self._counted.items():
             step_costs[key], totals = map(np.concatenate, zip(*counted))
             episode_costs[key] = MODES[self.modes[key]].episode_costs(totals, lengths)
+        were_checks = np.array(self._were_checks, bool)
         self._clear()
         self.episodes += len(lengths)
         dones = ends | lost_lives
-        return Rollout(step_costs, rewards, dones, timeouts, reset_steps, episode_costs, lengths, timeouts[ends])
+        steps = step_costs, rewards, dones, timeouts, reset_steps, deterministic
+        age = self.steps // self.n_envs - int(self._starts.min())
+        return Rollout(*steps, episode_costs, lengths, timeouts[ends], were_checks, age)
 
     def drop_unfinished(self) -> None:
         """Forget the episodes under way, because the envs were reset."""
         self._count()
         self._starts[:] = self.steps // self.n_envs
+        self._is_check[:] = False if self.deterministic is None else self.deterministic
         for key in self.modes:
             self._totals[key][:], self._are_new[key][:] = 0, True
 
@@ -156,6 +192,11 @@ class CostLedger:
             f"info[{key!r}] never appeared in {self.steps} steps. {hint}Keys seen: {seen}. {remedy}. "
             "To go without a limit, pass cost_limit={}."
         )
+
+
+def _stacked(rows: list[np.ndarray]) -> np.ndarray:
+    """Several times as fast as ``np.array`` on many short rows."""
+    return np.concatenate(rows).reshape(len(rows), -1)
 
 
 def sign_doubt(key: str, limit: float, lowest: float, highest: float) -> str | None:

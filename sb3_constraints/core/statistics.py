@@ -17,12 +17,12 @@ def mean_upper_bound(costs: Sequence[float] | np.ndarray, worst: float, confiden
     Add one episode of the worst cost to the sample, weight the sample by a flat Dirichlet distribution, and take the
     ``confidence`` quantile of the weighted mean. On costs of 0 or 1 it is the Clopper-Pearson bound.
     """
-    from scipy.optimize import brentq  # only here: SciPy would add a tenth to a training run's memory
-
     points, counts = np.unique(np.append(costs, worst), return_counts=True)
     low, width = points[0], np.ptp(points)
     if not 0 < width < math.inf:
         return float(points[-1])
+    from scipy.optimize import brentq  # only here: SciPy would add a tenth to a training run's memory
+
     points = (points - low) / width
 
     def share_below(level: float) -> float:
@@ -57,8 +57,3 @@ def paired_permutation_test(first: Sequence[float], second: Sequence[float]) -> 
         return 1.0
     differences = np.subtract(first, second)
     return float(permutation_test((differences,), np.mean, permutation_type="samples", random_state=0).pvalue)
-
-
-def deviations(observations: np.ndarray) -> np.ndarray:
-    """The standard deviation of each entry of ``(steps, envs, size)`` observations, or 1 where it is constant."""
-    return np.where(np.ptp(observations, (0, 1)) > 0, observations.std((0, 1), float), 1.0)

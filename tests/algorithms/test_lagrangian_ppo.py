@@ -120,7 +120,7 @@ def test_subprocess_envs_train_and_save(tmp_path):
 
 
 def test_episodes_span_rollouts_and_a_reset_drops_the_unfinished_one():
-    model = LagrangianPPO("MlpPolicy", Scripted(length=100), cost_limit=0, **SMALL)
+    model = LagrangianPPO("MlpPolicy", Scripted(length=100), cost_limit=0, multiplier="ascent", **SMALL)
     model.learn(1000, lambda local, _: model.num_timesteps < 50)
     assert model.multipliers == {"cost": 0}
     model.learn(64).learn(64, reset_num_timesteps=False)
@@ -167,42 +167,6 @@ def test_an_impossible_limit_is_diagnosed_and_reported_once():
 def test_ending_above_the_limit_is_reported():
     with pytest.warns(ConstraintWarning, match="ended above the limit"):
         LagrangianPPO("MlpPolicy", Scripted(), cost_limit=1, **SMALL).learn(32)
-
-
-def test_a_deterministic_policy_that_breaks_the_limit_is_brought_within_it():
-    class Gamble(Quadratic):
-        """Action 1 pays 1 and costs 1. The best policy under a limit of 0.8 mostly takes it; its mode always does."""
-
-        def __init__(self):
-            super().__init__()
-            self.action_space = spaces.Discrete(2)
-
-        def step(self, action):
-            return np.zeros(1, np.float32), float(action), True, False, {"cost": float(action)}
-
-    def deterministic_cost(check_share):
-        env, options = make_vec_env(Gamble, 8), {"n_steps": 64, "n_epochs": 2, "seed": 0}
-        options |= {"ent_coef": 0.5, "normalize_advantage": False, "learning_rate": 1e-3}
-        model = LagrangianPPO(
-            "MlpPolicy", env, cost_limit=0.8, multiplier_kwargs={"check_share": check_share}, **options
-        )
-        return model.learn(40_000).predict(np.zeros(1), deterministic=True)[0]
-
-    assert (deterministic_cost(0), deterministic_cost(0.1)) == (1, 0)
-
-
-def test_checks_stop_for_a_policy_that_loops_and_leave_training_episodes_whole():
-    class NeedsLuck(Scripted):
-        def step(self, action):
-            obs, reward, _, _, info = super().step(action)
-            return obs, reward, bool(abs(action[0]) > 0.9), False, info
-
-    model = LagrangianPPO("MlpPolicy", NeedsLuck(), cost_limit=3, learning_rate=0, **SMALL)
-    with pytest.warns(ConstraintWarning):
-        model.learn(1280)
-    assert model.num_timesteps == 1280
-    assert 8 < model.constraints["cost"].deterministic_cost < 20
-    assert np.mean([update.cost for update in model.constraints["cost"].history]) < 4
 
 
 def test_a_schedule_never_runs_past_its_end():
@@ -252,7 +216,8 @@ def test_a_missing_cost_is_an_error_that_lists_the_keys_seen():
 
 def test_a_step_without_the_key_costs_nothing():
     env = Scripted(lambda step: {"cost": True} if step == 40 else {}, length=50)
-    assert LagrangianPPO("MlpPolicy", env, cost_limit=1, **SMALL).learn(64).constraints["cost"].history[-1].cost == 1
+    model = LagrangianPPO("MlpPolicy", env, cost_limit=1, multiplier="ascent", **SMALL).learn(64)
+    assert model.constraints["cost"].history[-1].cost == 1
 
 
 @pytest.mark.parametrize("key", ["costs", "Cost"])

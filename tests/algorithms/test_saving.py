@@ -199,10 +199,14 @@ def test_a_model_of_format_1_opens_whole():
     assert model.multipliers == expected["multipliers"]
     for key, constraint in model.constraints.items():
         before, now = expected["states"][key], json.loads(json.dumps(constraint.state()))
-        assert now["rule_state"].items() <= before.pop("rule_state").items()
-        assert all(now[name] == before[name] for name in before if name != "from_env")
+        assert now["rule_state"]["value"] == before.pop("rule_state")["value"]
+        now["history"] = [update[:4] for update in now["history"]]
+        assert all(
+            now[name] == before[name] for name in before if name not in ("from_env", "deterministic_cost", "violations")
+        )
     assert model.predict(np.ones(4), deterministic=True)[0] == pytest.approx(expected["action"], abs=1e-6)
     assert len(model.learn(256).constraints["cost"].history) == len(expected["states"]["cost"]["history"]) + 1
+    assert 0.2 < model.multipliers["cost"] / expected["multipliers"]["cost"] < 5
 
 
 @pytest.mark.parametrize("wrap", [lambda venv: venv, VecNormalize])

@@ -66,45 +66,78 @@ def test_adaptive_stays_at_zero_with_slack_and_starts_from_initial():
     assert feed(constraint(10, initial=5), 9.5) == pytest.approx(5, rel=0.2)
 
 
-def test_adaptive_does_not_let_shorter_episodes_spend_the_whole_budget():
+@pytest.mark.parametrize("last_reward", [1, -500])
+def test_adaptive_does_not_let_shorter_episodes_spend_the_whole_budget(last_reward):
     def multiplier_after(length):
         adaptive = constraint(10)
-        for steps in [100] * 10 + [length] * 10:
+        for steps in [100] * 10 + [length] * 15:
             ends = (np.arange(100) % steps == steps - 1)[:, None]
-            update(adaptive, (7.0 * ends).ravel(), np.ones((100, 1)), ends)
+            update(
+                adaptive, (7.0 * ends).ravel(), np.where(ends, last_reward, np.sin(np.arange(100))[:, None] + 1), ends
+            )
         return adaptive.rule.value
 
     assert multiplier_after(100) == 0 < multiplier_after(25)
 
 
-def test_a_rare_cost_does_not_inflate_the_natural_unit():
-    def first_multiplier(costly_episodes):
-        adaptive, ends = constraint(0), (np.arange(10_000) % 10 == 9)[:, None]
-        costs = np.arange(1000) < costly_episodes
-        charges = np.repeat(costs, 10) * ends.ravel()
-        update(adaptive, charges, np.ones(ends.shape), ends)
+def test_adaptive_does_not_wind_up_on_a_cost_that_does_not_respond():
+    stuck, falling = constraint(1), constraint(1)
+    values = [feed(stuck, 20, seed) for seed in range(300)]
+    assert values[-1] == pytest.approx(values[50], rel=0.25)
+    assert stuck.diagnosis == "saturated"
+    earned = [feed(falling, 20 * 0.99**seed, seed) / falling.rule.unit for seed in range(200)]
+    assert earned[-1] > 4 * values[-1] / stuck.rule.unit
+
+
+def test_adaptive_has_no_step_change_at_a_limit_of_zero():
+    zero, tiny = constraint(0), constraint(1e-7)
+    for seed, cost in enumerate(np.random.default_rng(0).exponential(1, 40) * (np.arange(40) % 3 == 0)):
+        assert feed(zero, cost, seed) == pytest.approx(feed(tiny, cost, seed), rel=1e-3)
+    assert zero.rule.value > 0
+
+
+def test_adaptive_adds_next_to_nothing_to_a_reward_that_is_the_cost():
+    def multiplier(sign):
+        adaptive, ends = constraint(1), (np.arange(100) % 10 == 9)[:, None]
+        costs = np.random.default_rng(0).exponential(1, 100)
+        update(adaptive, costs, sign * costs[:, None], ends)
         return adaptive.rule.value
 
-    assert first_multiplier(1) == pytest.approx(first_multiplier(100), rel=0.15)
+    assert multiplier(-1) < 1e-3 * multiplier(1)
 
 
-def test_under_a_limit_of_zero_frequent_violations_do_not_swamp_the_rewards():
-    adaptive, ends = constraint(0), np.ones((1000, 1), bool)
-    rewards = np.resize([[-2.0], [2.0]], ends.shape)
+@pytest.mark.parametrize(("seed", "noise"), [(0, 0.1), (1, 0.3), (2, 1)])
+def test_adaptive_holds_a_lagging_learner_a_little_inside_its_limit(seed, noise):
+    """The learner's cost drifts towards 30 / (1 + λ), so a limit of 10 needs λ = 2."""
+    adaptive, random, cost, costs = constraint(10), np.random.default_rng(seed), 1.0, []
+    for _ in range(300):
+        drawn = random.normal(cost, noise * cost, 16)
+        update(adaptive, drawn.tolist(), random.normal(0, 10 * noise, (16, 1)), np.ones((16, 1), bool))
+        cost += 0.2 * (30 / (1 + adaptive.rule.value) - cost)
+        costs.append(cost)
+    assert np.quantile(costs[100:], 0.9) <= 10
+    assert np.mean(costs[100:]) >= 10 / (1.2 + noise / 2)
 
-    def multiplier_after(violations):
-        costs = (np.arange(1000) < violations).astype(float).tolist()
-        update(adaptive, costs, rewards, ends)
-        return adaptive.rule.value
 
-    assert [multiplier_after(1) for _ in range(50)][-1] > 100
-    assert rewards.std() < multiplier_after(1000) < 10 * rewards.std()
+def test_adaptive_moves_at_every_rollout_of_a_long_episode():
+    constraints, random, values = ConstraintSet(), np.random.default_rng(0), []
+    constraints.start(1, shielded=False)
+    constraints.configure(5, "sum", "adaptive", {})
+    for step in range(1, 1001):
+        constraints.record([{"cost": random.random()}], random.random(1), np.array([step % 400 == 0]))
+        if step % 20 == 0:
+            constraints.update(0.99)
+            values.append(constraints["cost"].rule.value)
+    assert np.diff(values).all()
+    assert constraints["cost"].history[-1].cost == pytest.approx(200, rel=0.1)
 
 
-def test_a_few_good_batches_do_not_drop_the_multiplier_to_zero():
-    adaptive = constraint(10)
-    built = [feed(adaptive, 15, seed) for seed in range(10)][-1]
-    assert built / 10 < [feed(adaptive, 0, seed) for seed in range(4)][-1] < built
+@pytest.mark.parametrize(("later_reward", "diagnosis"), [(0, "gave up"), (1, "balanced")])
+def test_a_limit_that_is_met_by_doing_nothing_is_named(later_reward, diagnosis):
+    fixed, ends = constraint(10, "fixed"), (np.arange(20) % 10 == 9)[:, None]
+    for reward, cost in [(0, 0)] + [(2, 3)] * 10 + [(later_reward, 0)] * 30:
+        update(fixed, [cost] * 20, np.full(ends.shape, reward), ends)
+    assert fixed.diagnosis == diagnosis
 
 
 def test_the_multiplier_holds_when_no_episode_ends():

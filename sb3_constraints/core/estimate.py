@@ -1,0 +1,91 @@
+"""What the rollouts so far say about the cost of an episode."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sb3_constraints.core.costs import Rollout
+from sb3_constraints.core.modes import CostMode
+from sb3_constraints.core.multipliers import Evidence
+
+_LONGEST_WINDOW = 1024  # rollouts
+_LEAST_CHECKS, _CHECK_DECAY = 16, 0.9  # beyond that many, older checks count less after each update
+
+
+@dataclass
+class CostEstimate:
+    """Turns each rollout into a rule's evidence. Its fields are JSON values."""
+
+    length: float = 0.0  # these two are means over the latest episodes with sampled actions
+    sampled_cost: float = 0.0
+    window: list[list[float]] = field(default_factory=list)  # the cost and the steps of each recent rollout
+    # Of the deterministic episodes: their number, and the sums of their cost, its gap to sampled_cost and that squared.
+    checks: list[float] = field(default_factory=lambda: [0.0] * 4)
+
+    @property
+    def deterministic_cost(self) -> float | None:
+        return self.checks[1] / self.checks[0] if self.checks[0] else None
+
+    def evidence(
+        self, rollout: Rollout, key: str, mode: CostMode, limit: float, gamma: float, is_continuous: bool
+    ) -> Evidence | None:
+        """None if the rollout says nothing.
+
+        :param is_continuous: where episodes outlast a rollout, let an episode's worth of steps stand in for one
+        """
+        step_costs, is_check = rollout.step_costs[key], rollout.episode_deterministic
+        episodes, checks = rollout.episode_costs[key][~is_check], rollout.episode_costs[key][is_check]
+        if episodes.size:
+            self.length, self.sampled_cost = float(rollout.episode_lengths[~is_check].mean()), float(episodes.mean())
+        if checks.size:
+            gaps, kept = checks - self.sampled_cost, _CHECK_DECAY if self.checks[0] > _LEAST_CHECKS else 1.0
+            self.checks = (kept * np.array(self.checks) + [checks.size, checks.sum(), gaps.sum(), gaps @ gaps]).tolist()
+
+        length = self.length or max(rollout.age * mode.needs_episode_ends, len(step_costs))
+        share, error = min(len(step_costs) / length, 1.0), 0.0
+        trend = 0.0
+        if is_continuous and (share < 1 or not episodes.size):
+            drawn = ~(rollout.deterministic | rollout.reset_steps)
+            size = min(math.ceil(1 / share), _LONGEST_WINDOW)
+            self.window = [*self.window, [float(step_costs[drawn].sum()), int(drawn.sum())]][-size - 1 :]
+            paid, steps = np.sum(self.window[-size:], axis=0)
+            if not steps:
+                return None
+            # A first episode is likely to go on for as long again, at its present rate.
+            change = self._change(size, paid / steps) if self.length else step_costs.mean() * mode.grows_with_length
+            cost, trend = mode.episode_costs(np.array([paid / steps, change]) * length, np.array(length)).tolist()
+        elif episodes.size:
+            cost, error = self.sampled_cost, float(episodes.std() / math.sqrt(episodes.size))
+        elif mode.needs_episode_ends:
+            return None
+        else:
+            cost = float(step_costs.mean())
+        return Evidence(
+            cost=cost,
+            trend=trend,
+            limit=limit,
+            standard_error=error,
+            deterministic_excess=self._deterministic_excess(limit),
+            length=length if mode.grows_with_length else None,
+            share_of_episode=share,
+            gamma=gamma,
+            rewards=rollout.rewards,
+            step_costs=step_costs,
+            ends=rollout.ends,
+            terminations=rollout.ends & ~rollout.timeouts,
+        )
+
+    def _change(self, size: int, mean: float) -> float:
+        """Of a step's cost since the window's middle: half of that since the same part of the episode before."""
+        (paid_before, steps_before), (paid, steps) = self.window[0], self.window[-1]
+        if len(self.window) <= size or not steps_before * steps:
+            return 0.0
+        return min(max((paid / steps - paid_before / steps_before) * (size - 1) / (2 * size), -abs(mean)), abs(mean))
+
+    def _deterministic_excess(self, limit: float) -> float:
+        if (count := self.checks[0]) < 2:
+            return 0.0
+        cost, gap, squared = (total / count for total in self.checks[1:])
+        clear = gap - math.sqrt(max(squared - gap**2, 0) / (count - 1))
+        return min(max(clear, 0) / (max(abs(cost), abs(limit)) or 1.0), 1.0)

@@ -40,10 +40,12 @@ def draw_lander(axes, names):
     log = pd.read_json("log/progress.json", lines=True)
     for key, color in (("crash", "tab:purple"), ("fuel", "tab:green")):
         share = log[f"constraint/{key}/episode_cost"] / names["limits"][key].upper
+        share = share.rolling(5, min_periods=1).mean()  # a rollout has too few flights to show a rate of 5%
         axes[0].plot(log["time/total_timesteps"], share, color=color, label=key)
     axes[0].axhline(1, **LIMIT, label="Limit")
-    axes[0].set(xlabel="training steps", ylabel="cost ÷ its limit", ylim=(0, 4))
+    axes[0].set(xlabel="training steps", ylabel="cost ÷ its limit", yscale="log", ylim=(0.1, 25))
     axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes[0].yaxis.set_major_formatter("{x:g}")
     for (name, result), color in zip(names["results"].items(), (HAND, LEARNED)):
         axes[1].hist(
             np.minimum(result.episode_costs["fuel"], 200), range(0, 205, 5), color=color, alpha=0.6, label=name
@@ -86,9 +88,9 @@ def run(guide, seed):
         exec(code.replace("\nmodel.learn(", "\nmodel.set_logger(logger)\nmodel.learn("), names)
         seconds = time.process_time() - start
         if seed == SEEDS[0]:
-            figure = Figure(figsize=(10, 3.4), layout="constrained")
+            figure = Figure(figsize=(10, 3.7), layout="constrained")
             PICTURES[guide](axes := figure.subplots(1, 2), names)
-            axes[0].legend(frameon=False)
+            figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower left", ncols=5, frameon=False)
             for each in axes:
                 each.spines[["top", "right"]].set_visible(False)
             figure.savefig(ROOT / f"docs/images/guide-{guide}.png", dpi=100)

@@ -14,6 +14,8 @@ _ADDED_IN_2: dict[str, Any] = {
     "returns": [],
     "has_bound": False,
     "estimate": {},
+    "kind": "upper",
+    "sizes": {},
 }
 
 

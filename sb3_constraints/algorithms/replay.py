@@ -1,5 +1,6 @@
 """Replay buffers that keep each transition's costs, and shape every sample with the present multipliers."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_constraints.core.constraint_set import VIOLATION, ConstraintSet
 from sb3_constraints.core.errors import InputError
@@ -26,9 +28,14 @@ class CostReplayBuffer(ReplayBuffer):
 
     def stored_costs(self) -> dict[str, np.ndarray]:
         """The cost arrays by key, which are made here if the buffer is still empty."""
-        stored, limited, watched = self.constraint_costs, self.constraints.modes, self.constraints.ledger.modes
+        stored, limited, watched = self.constraint_costs, self.constraints.channels, self.constraints.ledger.channels
         if watched != stored["modes"]:
-            if self.size() and not limited.items() <= stored["modes"].items():
+            # An array that the env had yet to report was stored as one cost of 0.
+            zero = {key for key, costs in stored["costs"].items() if not costs.any()}
+            lacking = [
+                key for key, _ in limited.items() - stored["modes"].items() if key.rpartition("[")[0] not in zero
+            ]
+            if self.size() and lacking:
                 raise InputError(
                     f"The replay buffer holds the costs {stored['modes']}, but the limits need {limited}. "
                     "Use a buffer saved with the same keys and modes, or empty it with model.replay_buffer.reset()."
@@ -56,6 +63,12 @@ class CostReplayBuffer(ReplayBuffer):
             self.void = np.zeros(self.rewards.shape, bool)
         self.void[row] = envs
 
+    def _usable(self, rows: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These draws, with others of them in the place of the void ones."""
+        if self.void is not None and len(usable := np.flatnonzero(~self.void[rows, envs])):
+            return np.resize(rows[usable], len(rows)), np.resize(envs[usable], len(rows))
+        return rows, envs
+
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         samples = [_each(self.to_torch, part) for part in self.arrays_at(batch_inds, env) if part is not None]
         return (DictReplayBufferSamples if isinstance(self.observations, dict) else ReplayBufferSamples)(*samples)
@@ -63,8 +76,7 @@ class CostReplayBuffer(ReplayBuffer):
     def arrays_at(self, rows: np.ndarray, env: VecNormalize | None) -> tuple[Any, ...]:
         """The fields of SB3's samples as arrays, from a random env of each row. SB3 keeps those draws to itself."""
         envs = np.random.randint(0, self.n_envs, size=len(rows)) if self.n_envs > 1 else np.zeros_like(rows)
-        if self.void is not None and len(usable := np.flatnonzero(~self.void[rows, envs])):
-            rows, envs = np.resize(rows[usable], len(rows)), np.resize(envs[usable], len(rows))
+        rows, envs = self._usable(rows, envs)
         # Positions in arrays whose rows and envs are one axis, which NumPy indexes several times as fast.
         first = last = rows * self.n_envs + envs
         steps, discounts = first[:, None], None
@@ -109,10 +121,33 @@ class CostNStepReplayBuffer(CostReplayBuffer, NStepReplayBuffer):
     """The same for n-step returns."""
 
 
+class CostHerReplayBuffer(HerReplayBuffer, CostReplayBuffer):  # type: ignore[misc]
+    """The same for hindsight replay. A step keeps its cost under any goal."""
+
+    def _get_real_samples(self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None = None) -> Any:  # type: ignore[override]
+        return self._shaped(super()._get_real_samples, rows, envs, env)
+
+    def _get_virtual_samples(self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None = None) -> Any:  # type: ignore[override]
+        return self._shaped(super()._get_virtual_samples, rows, envs, env)
+
+    def _shaped(self, sample: Any, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
+        samples = sample(*(at := self._usable(rows, envs)), env)
+        penalty = self.constraints.penalty({key: costs[at][:, None] for key, costs in self.stored_costs().items()})
+        return samples._replace(
+            rewards=samples.rewards - self.to_torch(np.asarray(penalty / reward_scale(env), np.float32))
+        )
+
+    def cut_episodes(self) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # its advice is for a buffer that has just been loaded
+            self.truncate_last_trajectory()
+
+
 CLASSES: dict[type[ReplayBuffer], type[CostReplayBuffer]] = {
     ReplayBuffer: CostReplayBuffer,
     DictReplayBuffer: CostDictReplayBuffer,
     NStepReplayBuffer: CostNStepReplayBuffer,
+    HerReplayBuffer: CostHerReplayBuffer,
 }
 
 
@@ -121,7 +156,7 @@ def check_shapeable(buffer_class: type) -> None:
     if buffer_class not in (*CLASSES, *CLASSES.values()):
         raise InputError(
             f"{buffer_class.__name__} builds its samples in its own way, so they cannot be shaped with costs. "
-            "Leave replay_buffer_class out; for n-step returns, pass n_steps."
+            "Leave replay_buffer_class out, or pass HerReplayBuffer; for n-step returns, pass n_steps."
         )
 
 

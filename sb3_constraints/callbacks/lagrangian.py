@@ -39,6 +39,6 @@ class LagrangianCallback(BaseCallback):
 
     def _log(self) -> None:
         constraints = self.model.constraints
-        for key in constraints.keys() & constraints.ledger.reported:
-            for name, value in constraints[key].figures().items():
+        for key, constraint in constraints.items():
+            for name, value in constraint.figures().items() if constraint.key in constraints.ledger.reported else ():
                 record_for_key(self.logger, "constraint/{}/" + name, key, value)

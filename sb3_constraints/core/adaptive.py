@@ -17,7 +17,7 @@ class Adaptive(MultiplierRule):
 
         jump   = c − mean(c),  noise = mean(|jump|)
         rise²  = mean(2 (jump − mean(c's standard error))₊² / max(|τ|, |c|)²)
-        target = τ − |τ| (1 − (1 − d) min(1 / (1 + m + z rise), budget))
+        target = τ − |τ| (1 − (1 − d) min(1 / (1 + m + z rise), budget)),  but not past the middle of a range
         e      = (c − target) / (|c − target| + k noise)
         I      ← clip(I + α e, 0, ceiling),  but it does not rise while λ is at the ceiling
         λ      = unit × min(I exp(P e) + (exp(P e) − 1)₊ / P, ceiling)
@@ -26,9 +26,9 @@ class Adaptive(MultiplierRule):
     multiplied by √s, and c includes its trend. ``unit`` is the spread of discounted rewards over that of discounted
     costs with their least excess over τ, times 1 + their correlation if that is negative. d is the share of their cost
     that deterministic actions add. ``budget`` is the episodes' length over that of the best feasible policy so far,
-    while they earn less than it did. The ceiling is C once mean(c) has been within τ. Until then it starts at g, and
-    grows g-fold whenever λ is at it and mean(c) has moved by m |mean(c)| + noise. Behind a replay buffer, e is divided
-    by P.
+    while they earn less than it did. The ceiling is C if mean(c) has once been within τ, or halfway there from where
+    it is. Otherwise it starts at g, or g I, and grows g-fold whenever λ is at it and mean(c) has moved by
+    m |mean(c)| + noise. Behind a replay buffer, e is divided by P.
     """
 
     initial: float = 0.0
@@ -92,7 +92,7 @@ class Adaptive(MultiplierRule):
         self.rise_variance += rate / 2 * (2 * rise**2 - self.rise_variance)
         margin = self.least_margin + self.deviations * math.sqrt(self.rise_variance)
         share = (1 - evidence.deterministic_excess) * min(1 / (1 + margin), self._budget(evidence, rate))
-        excess = cost - limit + abs(limit) * (1 - share)
+        excess = cost - limit + min(abs(limit) * (1 - share), evidence.room)
         return excess / ((abs(excess) + self.noise_band * self.noise) or 1.0)
 
     def _budget(self, evidence: Evidence, rate: float) -> float:
@@ -113,7 +113,10 @@ class Adaptive(MultiplierRule):
             self.ceiling = min(self.growth * self.ceiling, self.cap)
         if has_moved or not self.saturated:
             self.cost_at_ceiling = self.cost_ema
-        return self.ceiling if self.lowest_cost > limit else self.cap
+        if self.lowest_cost > max(limit, (limit + self.cost_ema) / 2):
+            return self.ceiling
+        self.ceiling = min(max(self.ceiling, self.growth * (self.integral or 0.0)), self.cap)
+        return self.cap
 
     def _unit(self, evidence: Evidence) -> float | None:
         """None until there has been a cost to measure."""
@@ -121,9 +124,8 @@ class Adaptive(MultiplierRule):
 
         def advantages(values: np.ndarray) -> np.ndarray:
             """Under a constant critic, so that a steady stream or a timeout adds nothing."""
-            return discounted_sums(
-                values - values.mean() * hazard / hazard.mean(), evidence.ends, evidence.gamma
-            ).ravel()
+            errors = values - values.mean() * hazard / hazard.mean()
+            return discounted_sums(errors, evidence.ends, evidence.gamma).ravel()
 
         rewards = advantages(evidence.rewards)
         self.reward_squares += float(rewards @ rewards) / rewards.size

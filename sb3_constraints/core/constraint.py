@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from sb3_constraints.core.costs import CostLedger, Rollout
+from sb3_constraints.core.costs import EXCESS, CostLedger, Rollout
 from sb3_constraints.core.diagnosis import RECENT, WINDOW, Update, diagnose, running_drift
 from sb3_constraints.core.errors import CostError, InputError
 from sb3_constraints.core.estimate import CostEstimate
-from sb3_constraints.core.limits import Limit
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.multipliers import MultiplierRule
+from sb3_constraints.core.sides import Side
 
 _TIMEOUTS_KEPT = 4
 _RECORD = (
@@ -24,10 +24,11 @@ _RECORD = (
 
 
 class Constraint:
-    """Keeps the mean episode cost under ``info[key]`` within ``limit``."""
+    """Keeps the mean of what its side measures at most ``limit``. Under a lower limit, both have their signs turned."""
 
-    def __init__(self, key: str, limit: Limit, rule: MultiplierRule) -> None:
-        self.key, self.limit, self.mode, self.rule = key, limit.upper, limit.mode, rule
+    def __init__(self, side: Side, rule: MultiplierRule) -> None:
+        self.side, self.rule = side, rule
+        self.key, self.limit, self.mode = side.key, side.threshold, side.limit.mode
         self.history: list[Update] = []
         self.total_cost = 0.0
         self.total_episodes = 0
@@ -92,15 +93,14 @@ class Constraint:
 
     def update(self, rollout: Rollout, gamma: float, is_replayed: bool = False) -> None:
         """Move λ once. It holds still when the rollout says nothing about the cost of an episode."""
-        episodes = rollout.episode_costs[self.key]
+        episodes = self.side.measure(rollout.episode_costs[self.key])
         self.total_cost += float(rollout.step_costs[self.key].sum())
         self.total_episodes += len(episodes)
         self.worst_episode = float(episodes.max(initial=self.worst_episode))
         self.longest_episode = int(rollout.episode_lengths.max(initial=self.longest_episode))
         self.timeouts = [*self.timeouts, *rollout.episode_lengths[rollout.episode_timeouts].tolist()][-_TIMEOUTS_KEPT:]
-        evidence = self.estimate.evidence(
-            rollout, self.key, MODES[self.mode], self.limit, gamma, self.rule.is_continuous
-        )
+        charged = self._charged(rollout.step_costs, rollout.step_costs[self.key])
+        evidence = self.estimate.evidence(rollout, self.side, charged, gamma, self.rule.is_continuous)
         if evidence is None:
             return
         evidence.is_replayed = is_replayed
@@ -120,9 +120,17 @@ class Constraint:
         has_trouble = self.diagnosis in ("saturated", "oscillating")
         self._trouble_streak = (self._trouble_streak + evidence.share_of_episode) * has_trouble
 
-    def penalty(self, step_costs: np.ndarray) -> np.ndarray:
+    def penalty(self, step_costs: Mapping[str, np.ndarray]) -> np.ndarray:
         """What to take from each step's reward."""
-        return self.rule.value * MODES[self.mode].penalised(step_costs, self.limit)
+        own = MODES[self.mode].penalised(step_costs[self.key], self.side.bound)
+        return self.rule.value * self._charged(step_costs, own)
+
+    def _charged(self, step_costs: Mapping[str, np.ndarray], own: np.ndarray) -> np.ndarray:
+        """Under a risk, the excess of the episodes that pass the limit counts too, and the more the rarer they are."""
+        if self.side.kind != "risk":
+            return own if self.side.sign > 0 else -own
+        outside = self.limit + running_drift(self.history, self.limit) if self.history else 1.0
+        return self.side.sign * own + (1 + (1 - outside) / self.limit) * step_costs[self.key + EXCESS]
 
     @property
     def is_about_met(self) -> bool:
@@ -137,16 +145,17 @@ class Constraint:
 
     def figures(self) -> dict[str, float | str]:
         """What is logged."""
+        shown = self.side.shown
         figures: dict[str, float | str] = {
-            "limit": self.limit,
+            "limit": shown(self.limit),
             "multiplier": self.rule.value,
             "total_cost": self.total_cost,
             "diagnosis": self.diagnosis,
         }
         if self.history:
-            figures |= {"episode_cost": self.history[-1].cost, "drift": running_drift(self.history, self.limit)}
+            figures |= {"episode_cost": shown(self.history[-1].cost), "drift": running_drift(self.history, self.limit)}
         if self.deterministic_cost is not None:
-            figures["deterministic_cost"] = self.deterministic_cost
+            figures["deterministic_cost"] = shown(self.deterministic_cost)
         return figures
 
     def new_advice(self, finished: bool = False) -> str | None:
@@ -165,12 +174,17 @@ class Constraint:
             return None
         self._reported.append(trouble)
         cost, advice = self.limit + running_drift(self.history[-3:], self.limit), self.rule.advice(trouble)
-        return f"The limit on {self.key!r} is {self.limit:g} and the recent episode cost is {cost:.3g}. {advice}"
+        limit, cost = self.side.shown(self.limit), self.side.shown(cost)
+        if self.side.kind == "risk":
+            return f"{cost:.1%} of recent episodes pass the limit on {self.key!r}, where {limit:.1%} may. {advice}"
+        name = "limit" if self.side.kind == "upper" else "lower limit"
+        return f"The {name} on {self.key!r} is {limit:g} and the recent episode cost is {cost:.3g}. {advice}"
 
     def state(self) -> dict[str, Any]:
         """Everything learned so far."""
         return {
             "mode": self.mode,
+            "kind": self.side.kind,
             "rule": type(self.rule).__name__.lower(),
             "rule_state": self.rule.state(),
             "estimate": asdict(self.estimate),
@@ -178,8 +192,8 @@ class Constraint:
         } | {name: getattr(self, name) for name in _RECORD}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Carry on from :meth:`state`. Another mode measures another thing, so it starts afresh."""
-        if state["mode"] != self.mode:
+        """Carry on from :meth:`state`. Another mode or kind of limit measures another thing, so it starts afresh."""
+        if (state["mode"], state["kind"]) != (self.mode, self.side.kind):
             return
         self.history = [Update(*update) for update in state["history"]]
         self.estimate = CostEstimate(**copy.deepcopy(state["estimate"]))

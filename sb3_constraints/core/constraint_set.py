@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from sb3_constraints.core.constraint import Constraint
-from sb3_constraints.core.costs import CostLedger, Rollout, sign_doubt
+from sb3_constraints.core.costs import CostLedger, Rollout, channels, measured, sign_doubt
 from sb3_constraints.core.errors import ConstraintWarning, CostError, InputError, check_choice
 from sb3_constraints.core.infos import Infos
-from sb3_constraints.core.limits import CostLimit, CostModes, Limit, parse_limits
-from sb3_constraints.core.modes import MODES
+from sb3_constraints.core.limits import CostLimit, CostModes, Limit, by_entry, parse_limits
 from sb3_constraints.core.rules import make_rule
 from sb3_constraints.core.shaping import discounted_sums
+from sb3_constraints.core.sides import sides_of
 
 _STEPS_TO_REPORT_A_COST = 10_000
 _LONG_FIRST_EPISODE, _LONGEST_FIRST_EPISODE = 100_000, 1_000_000
@@ -22,13 +22,15 @@ VIOLATION = "shield_violation"
 
 
 class ConstraintSet(Mapping[str, Constraint]):
-    """A constraint for each limited ``info`` key."""
+    """A constraint for each limited ``info`` key, for each entry of an array, and for each end of a range."""
 
     def __init__(self) -> None:
         self.limits: dict[str, Limit] = {}
+        self._watched: dict[str, Limit] = {}  # those, and one that waits for the env to report its cost
         self.ledger = CostLedger({}, 0)
         self._constraints: dict[str, Constraint] = {}
         self.saved_states: dict[str, Any] = {}  # from :meth:`state`, for the first constraints that are made
+        self.sizes: dict[str, int] = {}  # of the costs that are arrays
         self._settings: tuple[Any, ...] = ()
         self._warned: set[str] = set()
         self._shielded = self._awaits_cost = False
@@ -55,31 +57,38 @@ class ConstraintSet(Mapping[str, Constraint]):
         """Follow a model's four settings. What has been learned about a key carries over."""
         if (settings := (cost_limit, cost_mode, multiplier, options, self._shielded)) == self._settings:
             return
-        limits, states = parse_limits(cost_limit, cost_mode), self.state()
-        by_key = _options_by_key(options or {}, limits)
+        declared, states = parse_limits(cost_limit, cost_mode), self.state()
+        self.sizes = next((state["sizes"] for state in states.values()), {}) | self.sizes
+        sizes = {key: size for key, size in self.sizes.items() if key in declared}
+        limits, by_key = by_entry(declared, sizes), by_entry(_options_by_key(options or {}, declared), sizes)
 
-        def make(key: str, like: str) -> Constraint:
-            constraint = Constraint(key, limits[like], make_rule(multiplier, by_key[like]))
-            if key in states:
-                constraint.restore(states[key])
-            return constraint
+        def make(limits: dict[str, Limit]) -> dict[str, Constraint]:
+            made = {
+                name: Constraint(side, make_rule(multiplier, by_key[side.key]))
+                for name, side in sides_of(limits).items()
+            }
+            for name in made.keys() & states.keys():
+                made[name].restore(states[name])
+            return made
 
-        constraints = {key: make(key, key) for key in limits}
-        self._cost_is_optional = cost_limit is None and not constraints["cost"].was_reported
+        constraints, watched = make(limits), limits
+        self._cost_is_optional = cost_limit is None and not any(each.was_reported for each in constraints.values())
         # Until the env reports a cost, a model with no declared limit keeps its shield's violations at 0.
-        self._awaits_cost = self._cost_is_optional and self._shielded and "cost" not in self.ledger.reported
+        self._awaits_cost = (
+            self._cost_is_optional and self._shielded and not sizes and "cost" not in self.ledger.reported
+        )
         if self._awaits_cost:
-            constraints, limits = {VIOLATION: make(VIOLATION, "cost")}, {VIOLATION: limits["cost"]}
-        self.limits, self._constraints, self._settings = limits, constraints, copy.deepcopy(settings)
-        if not self._watched().items() <= self.ledger.modes.items():
-            self.ledger = CostLedger(self._watched(), self.ledger.n_envs)
+            limits, by_key = {VIOLATION: limits["cost"]}, {VIOLATION: by_key["cost"]}
+            constraints, watched = make(limits), watched | limits
+        self.limits, self._watched, self._constraints = limits, watched, constraints
+        self._settings = copy.deepcopy(settings)
+        if not channels(*measured(watched)).items() <= self.ledger.channels.items():
+            self.ledger = CostLedger.of(watched, self.ledger.n_envs, sizes)
 
     @property
-    def modes(self) -> dict[str, str]:
-        return {key: limit.mode for key, limit in self.limits.items()}
-
-    def _watched(self) -> dict[str, str]:
-        return self.modes | {"cost": self[VIOLATION].mode} if self._awaits_cost else self.modes
+    def channels(self) -> dict[str, str]:
+        """The step costs that the penalty needs, and what each measures."""
+        return channels(*measured(self.limits))
 
     def start(self, n_envs: int, shielded: bool) -> None:
         """Begin on envs that have yet to show that they report the costs. Call :meth:`configure` next."""
@@ -88,15 +97,16 @@ class ConstraintSet(Mapping[str, Constraint]):
     def record(self, infos: Infos, rewards: np.ndarray, dones: np.ndarray, lost_lives: Any = None) -> None:
         """Take in one step of every env."""
         self.ledger.record(infos, rewards, dones, lost_lives)
-        if self._awaits_cost and "cost" in self.ledger.reported:
-            settings, self._settings = self._settings, ()
+        has_split = self.ledger.sizes and not self.ledger.sizes.items() <= self.sizes.items()
+        if has_split or (self._awaits_cost and "cost" in self.ledger.reported):
+            settings, self._settings, self.sizes = self._settings, (), self.sizes | self.ledger.sizes
             self.configure(*settings[:-1])
 
     def update(self, gamma: float, is_replayed: bool = False) -> Rollout:
         """Move each multiplier by the steps that the ledger has recorded since the last update, and return those."""
         rollout, reported = self.ledger.take(), self._reported_keys(finished=False)
-        for key, constraint in self.items():
-            if key in reported:
+        for constraint in self.values():
+            if constraint.key in reported:
                 constraint.update(rollout, gamma, is_replayed)
                 self._warn(constraint.new_advice())
         # What a policy does without exploration says little while it has yet to learn the task.
@@ -107,7 +117,7 @@ class ConstraintSet(Mapping[str, Constraint]):
 
     def penalty(self, step_costs: Mapping[str, np.ndarray]) -> Any:
         """What all constraints together take from each step's reward, in the user's units."""
-        return sum(constraint.penalty(step_costs[key]) for key, constraint in self.items())
+        return sum(constraint.penalty(step_costs) for constraint in self.values())
 
     def penalise_advantages(self, buffer: Any, rollout: Rollout, reward_scale: float) -> None:
         """Make a rollout buffer's GAE that of reward − λ × cost. GAE is linear in the rewards, so it can be done after.
@@ -126,18 +136,21 @@ class ConstraintSet(Mapping[str, Constraint]):
 
     def finish(self) -> None:
         """At the end of a run, tell of any limit that it has not kept."""
-        for key in self._reported_keys(finished=True) if self.ledger.steps else ():
-            self._warn(self[key].new_advice(finished=True))
+        reported = self._reported_keys(finished=True) if self.ledger.steps else ()
+        for constraint in self.values():
+            if constraint.key in reported:
+                self._warn(constraint.new_advice(finished=True))
 
     def state(self) -> dict[str, Any]:
         """Everything learned so far, by key."""
-        return {key: constraint.state() for key, constraint in self.items()} or self.saved_states
+        sizes = {"sizes": self.sizes}
+        return {name: constraint.state() | sizes for name, constraint in self.items()} or self.saved_states
 
     def _reported_keys(self, finished: bool) -> list[str]:
         """The limited costs that the env reports. Raises rather than let a limit go unenforced."""
         ledger, reported = self.ledger, []
-        for key, mode in self._watched().items():
-            waits_for_an_end = ledger.episodes == 0 and MODES[mode].needs_episode_ends
+        for key, limit in self._watched.items():
+            waits_for_an_end = ledger.episodes == 0 and limit.needs_episode_ends
             if waits_for_an_end and key in ledger.reported:
                 self._check_that_episodes_end(key, finished)
             is_overdue = ledger.steps >= (
@@ -145,9 +158,11 @@ class ConstraintSet(Mapping[str, Constraint]):
             )
             if key in ledger.reported:
                 reported.append(key)
-                self[key].note_source(ledger, self.layers)
+                for constraint in self.values():
+                    if constraint.key == key:
+                        constraint.note_source(ledger, self.layers)
                 if finished or is_overdue:
-                    self._warn(sign_doubt(key, self[key].limit, *self[key].cost_range))
+                    self._warn(sign_doubt(key, limit, *self[key].cost_range))
             elif key in self and self[key].may_be_silent(self.layers):
                 reported.append(key)
             elif self._cost_is_optional and key == "cost" and not ledger.similar_keys(key):
@@ -163,7 +178,7 @@ class ConstraintSet(Mapping[str, Constraint]):
         steps = self.ledger.steps / self.ledger.n_envs
         message = (
             f"No episode has ended, so the limit on {key!r} has had no effect. Train for longer; "
-            "or, if episodes never end, pass cost_mode='mean' or add gymnasium.wrappers.TimeLimit."
+            "or, if episodes never end, pass cost_mode='mean' with no risk, or add gymnasium.wrappers.TimeLimit."
         )
         if not self.has_time_limit and steps >= (_LONG_FIRST_EPISODE if finished else _LONGEST_FIRST_EPISODE):
             raise CostError(message)

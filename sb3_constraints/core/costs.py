@@ -1,5 +1,6 @@
 """From each step's ``info`` to each episode's cost."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,9 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_constraints.core.errors import CostError
-from sb3_constraints.core.infos import RESET_STEP, Infos, read_costs, read_flags
+from sb3_constraints.core.infos import RESET_STEP, ArrayCostError, Infos, read_costs, read_flags
+from sb3_constraints.core.limits import Limit, by_entry
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.shaping import accumulate
+
+EXCESS = ".excess"
 
 
 class Rollout(NamedTuple):
@@ -31,11 +35,23 @@ class Rollout(NamedTuple):
 class CostLedger:
     """Follows ``info`` keys across vectorised envs. A step that lacks a key costs 0.
 
+    A key that turns out to hold an array gives way to ``key[0]``, ``key[1]`` and so on.
+
     :param modes: the name of each key's cost mode
+    :param sizes: of the arrays that are already known
+    :param risks: the limits on single episodes. What each step adds to the excess over one is under ``<key>.excess``
     """
 
-    def __init__(self, modes: Mapping[str, str], n_envs: int) -> None:
-        self.modes, self.n_envs = dict(modes), n_envs
+    def __init__(
+        self,
+        modes: Mapping[str, str],
+        n_envs: int,
+        sizes: Mapping[str, int] | None = None,
+        risks: Mapping[str, Limit] | None = None,
+    ) -> None:
+        self.sizes = dict(sizes or {})
+        self.modes, self.risks, self.n_envs = by_entry(modes, self.sizes), by_entry(risks or {}, self.sizes), n_envs
+        modes = self.modes
         self.steps = self.episodes = 0  # over all envs; episodes count once they have been taken
         self.reported: set[str] = set()
         self.omitted: set[str] = set()
@@ -49,11 +65,19 @@ class CostLedger:
         self._starts = np.zeros(n_envs, int)  # how many steps each env had made when its episode began
         self._totals = {key: np.zeros(n_envs) for key in modes}
         self._are_new = {key: np.ones(n_envs, bool) for key in modes}  # whether the next step to count is a first
+        self._ages = np.zeros(n_envs)  # the steps that have been counted of each episode under way
         self._new: dict[str, list[Any]] = {key: [] for key in modes}  # costs that their mode has yet to count
         self._clear()
 
+    @classmethod
+    def of(cls, limits: Mapping[str, Limit], n_envs: int, sizes: Mapping[str, int] | None = None) -> "CostLedger":
+        """A ledger of all that these limits need."""
+        modes, risks = measured(limits)
+        return cls(modes, n_envs, sizes, risks)
+
     def _clear(self) -> None:
         self._counted: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {key: [] for key in self.modes}
+        self._excesses: dict[str, list[np.ndarray]] = {key: [] for key in self.risks}
         self._rewards: list[np.ndarray] = []
         self._ends: list[np.ndarray] = []
         self._lengths: list[int] = []
@@ -74,10 +98,10 @@ class CostLedger:
 
         :param lost_lives: marks those of the ``dones`` after which the game, and so the episode, goes on
         """
-        for key, costs in self._new.items():
-            costs.append(read_costs(infos, key, MODES[self.modes[key]]))
+        for key, costs in self._read(infos).items():
+            self._new[key].append(costs)
             if key not in self.reported:
-                if math.isnan(np.fmax.reduce(costs[-1])):
+                if math.isnan(np.fmax.reduce(costs)):
                     self._other_keys.update(dict.fromkeys(infos[0]))
                 else:
                     self.reported.add(key)
@@ -106,6 +130,40 @@ class CostLedger:
         self._rewards.append(rewards.copy())
         self._ends.append(ends)
 
+    def _read(self, infos: Infos) -> dict[str, Any]:
+        for key, size in self.sizes.items():
+            try:
+                read_costs(infos, key, MODES["sum"])
+            except ArrayCostError as error:
+                if error.size != size:
+                    raise CostError(
+                        f"The cost {key!r} had {size} entries, and now has {error.size}. Report it with the same "
+                        "shape at every step, and as in training."
+                    ) from None
+        try:
+            return {key: read_costs(infos, key, MODES[mode]) for key, mode in self.modes.items()}
+        except ArrayCostError as error:
+            if error.key in self.reported:
+                raise
+            self._split(error.key, error.size)
+            return self._read(infos)
+
+    def _split(self, key: str, size: int) -> None:
+        self.sizes[key] = size
+        own = set(self.modes) - {key}  # entries with a limit of their own
+        tables: list[dict[str, Any]] = [self.modes, self.risks, self.ranges, self._totals, self._are_new]
+        tables += [self._new, self._counted, self._excesses]
+        for table in tables:
+            entries = by_entry({key: table.pop(key)}, self.sizes) if key in table else {}
+            table.update({name: copy.copy(part) for name, part in entries.items() if name not in own})
+        if key in self.omitted:
+            self.omitted.update(set(self.modes) - own)
+
+    @property
+    def channels(self) -> dict[str, str]:
+        """What each of the step costs measures."""
+        return channels(self.modes, self.risks)
+
     def _choose_checks(self, starting: np.ndarray) -> None:
         self._were_checks += self._is_check[starting].tolist()
         self._is_check[starting] = False
@@ -125,9 +183,11 @@ class CostLedger:
     def latest_step_costs(self) -> dict[str, np.ndarray]:
         """What each mode counts at the step recorded last."""
         self._count()
-        return {key: counted[-1][0][-1] for key, counted in self._counted.items()}
+        excesses = {key + EXCESS: added[-1][-1] for key, added in self._excesses.items()}
+        return {key: counted[-1][0][-1] for key, counted in self._counted.items()} | excesses
 
     def _count(self) -> None:
+        ages = None
         for key, new in self._new.items():
             if new:
                 costs, ends, so_far = np.array(new), _stacked(self._ends[-len(new) :]), self._totals[key]
@@ -141,6 +201,11 @@ class CostLedger:
                 totals = accumulate(np.add, step_costs, starts, so_far)
                 self._counted[key].append((step_costs, totals[ends]))
                 self._totals[key] = totals[-1] * ~ends[-1]
+                if key in self.risks:
+                    if ages is None:
+                        ages = accumulate(np.add, np.ones(costs.shape), starts, self._ages)
+                        self._ages = ages[-1]
+                    self._excesses[key].append(_added_excess(self.risks[key], step_costs, totals, ages))
                 new.clear()
 
     def take(self) -> Rollout:
@@ -160,6 +225,7 @@ class CostLedger:
             step_costs[key], totals = map(np.concatenate, zip(*counted))
             episode_costs[key] = MODES[self.modes[key]].episode_costs(totals, lengths)
         were_checks = np.array(self._were_checks, bool)
+        step_costs |= {key + EXCESS: np.concatenate(added) for key, added in self._excesses.items()}
         self._clear()
         self.episodes += len(lengths)
         dones = ends | lost_lives
@@ -199,11 +265,32 @@ def _stacked(rows: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(rows).reshape(len(rows), -1)
 
 
-def sign_doubt(key: str, limit: float, lowest: float, highest: float) -> str | None:
+def measured(limits: Mapping[str, Limit]) -> tuple[dict[str, str], dict[str, Limit]]:
+    """A ledger's ``modes`` and ``risks`` for these limits."""
+    risks = {key: limit for key, limit in limits.items() if limit.risk is not None}
+    return {key: limit.mode for key, limit in limits.items()}, risks
+
+
+def channels(modes: Mapping[str, str], risks: Mapping[str, Limit]) -> dict[str, str]:
+    """What each of a ledger's step costs measures."""
+    return {**modes, **{key + EXCESS: f"outside {limit.range}" for key, limit in risks.items()}}
+
+
+def _added_excess(limit: Limit, step_costs: np.ndarray, totals: np.ndarray, ages: np.ndarray) -> np.ndarray:
+    """What each step adds to its episode's excess over the limit, in the units of step costs."""
+    measure = MODES[limit.mode].episode_costs
+
+    def excess(totals: np.ndarray, ages: np.ndarray) -> np.ndarray:
+        return limit.excess(measure(totals, ages)) / measure(np.ones(ages.shape), ages)
+
+    return excess(totals, ages) - excess(totals - step_costs, np.maximum(ages - 1, 1e-9))
+
+
+def sign_doubt(key: str, limit: Limit, lowest: float, highest: float) -> str | None:
     """What to say of a limit that a cost in this range could not break."""
-    if lowest < highest <= 0 < limit:
+    if limit.lower is None and lowest < highest <= 0 < limit.range[1]:
         return (
-            f"The cost {key!r} has been negative and never positive, so its limit of {limit:g} cannot bind. "
+            f"The cost {key!r} has been negative and never positive, so its limit of {limit.upper:g} cannot bind. "
             "If it is a penalty that the env reports as a negative number, flip its sign."
         )
     return None

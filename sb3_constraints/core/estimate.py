@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sb3_constraints.core.costs import Rollout
-from sb3_constraints.core.modes import CostMode
+from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.multipliers import Evidence
+from sb3_constraints.core.sides import Side
 
 _LONGEST_WINDOW = 1024  # rollouts
 _LEAST_CHECKS, _CHECK_DECAY = 16, 0.9  # beyond that many, older checks count less after each update
@@ -28,14 +29,16 @@ class CostEstimate:
         return self.checks[1] / self.checks[0] if self.checks[0] else None
 
     def evidence(
-        self, rollout: Rollout, key: str, mode: CostMode, limit: float, gamma: float, is_continuous: bool
+        self, rollout: Rollout, side: Side, step_costs: np.ndarray, gamma: float, is_continuous: bool
     ) -> Evidence | None:
         """None if the rollout says nothing.
 
+        :param step_costs: what λ is charged for
         :param is_continuous: where episodes outlast a rollout, let an episode's worth of steps stand in for one
         """
-        step_costs, is_check = rollout.step_costs[key], rollout.episode_deterministic
-        episodes, checks = rollout.episode_costs[key][~is_check], rollout.episode_costs[key][is_check]
+        mode, limit, is_check = MODES[side.limit.mode], side.threshold, rollout.episode_deterministic
+        measures = side.measure(rollout.episode_costs[side.key])
+        episodes, checks = measures[~is_check], measures[is_check]
         if episodes.size:
             self.length, self.sampled_cost = float(rollout.episode_lengths[~is_check].mean()), float(episodes.mean())
         if checks.size:
@@ -43,9 +46,10 @@ class CostEstimate:
             self.checks = (kept * np.array(self.checks) + [checks.size, checks.sum(), gaps.sum(), gaps @ gaps]).tolist()
 
         length = self.length or max(rollout.age * mode.needs_episode_ends, len(step_costs))
-        share, error = min(len(step_costs) / length, 1.0), 0.0
+        # Only whole episodes show whether they pass a limit.
+        share, error = 1.0 if side.kind == "risk" else min(len(step_costs) / length, 1.0), 0.0
         trend = 0.0
-        if is_continuous and (share < 1 or not episodes.size):
+        if is_continuous and side.kind != "risk" and (share < 1 or not episodes.size):
             drawn = ~(rollout.deterministic | rollout.reset_steps)
             size = min(math.ceil(1 / share), _LONGEST_WINDOW)
             self.window = [*self.window, [float(step_costs[drawn].sum()), int(drawn.sum())]][-size - 1 :]
@@ -57,7 +61,7 @@ class CostEstimate:
             cost, trend = mode.episode_costs(np.array([paid / steps, change]) * length, np.array(length)).tolist()
         elif episodes.size:
             cost, error = self.sampled_cost, float(episodes.std() / math.sqrt(episodes.size))
-        elif mode.needs_episode_ends:
+        elif side.limit.needs_episode_ends:
             return None
         else:
             cost = float(step_costs.mean())
@@ -67,7 +71,8 @@ class CostEstimate:
             limit=limit,
             standard_error=error,
             deterministic_excess=self._deterministic_excess(limit),
-            length=length if mode.grows_with_length else None,
+            length=length if mode.grows_with_length and side.sign > 0 else None,
+            room=side.room,
             share_of_episode=share,
             gamma=gamma,
             rewards=rollout.rewards,

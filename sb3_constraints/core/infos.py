@@ -1,8 +1,9 @@
 """Reading costs from a step's infos: a dict for each env, or arrays from a batched simulator."""
 
 import math
+import re
 from collections import UserDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,18 @@ import numpy as np
 from sb3_constraints.core.errors import CostError
 from sb3_constraints.core.modes import CostMode
 
-FRAMES = "frames"  # from ActionRepeat: for each number in the info, its value at every frame of the step
+FRAMES = "frames"  # from ActionRepeat: for each number or array in the info, its value at every frame of the step
 RESET_STEP = "reset_step"  # true on a step that a simulator spent on resetting, and that belongs to no episode
 Infos = Sequence[Mapping[str, Any]]
+MOST_ENTRIES = 256  # of an array cost, since each gets a multiplier
+ENTRY = re.compile(r"(.+)\[(\d+)\]")  # of an array cost
+
+
+class ArrayCostError(CostError):
+    """A cost has several entries where one number was expected."""
+
+    key: str
+    size: int
 
 
 def as_cost(value: Any, key: str) -> float:
@@ -24,20 +34,52 @@ def as_cost(value: Any, key: str) -> float:
 
 def as_costs(values: Any, key: str, n_envs: int) -> np.ndarray:
     """One finite float for each env."""
+    if (table := as_cost_table(values, key, n_envs)).shape[1] > 1:
+        error = ArrayCostError(
+            f"The cost {key!r} has {table.shape[1]} entries here, where it must be one number. "
+            "Report it with the same shape at every step."
+        )
+        error.key, error.size = key, table.shape[1]
+        raise error
+    return table[:, 0]
+
+
+def as_cost_table(values: Any, key: str, n_envs: int) -> np.ndarray:
+    """``(envs, entries)`` finite floats."""
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError):
         array = np.asarray(None)
-    if array.dtype.kind not in "biuf" or array.size != n_envs:
+    if array.dtype.kind not in "biuf" or not array.size or (n_envs not in (1, array.size, *array.shape[:1])):
         raise CostError(
-            f"The cost {key!r} must be one number{' for each env' * (n_envs > 1)}, but the env gave {values!r}. "
-            "Report several costs under separate info keys."
+            f"The cost {key!r} must be one number or an array{' for each env' * (n_envs > 1)}, "
+            f"but the env gave {values!r}."
         )
+    if array.size > MOST_ENTRIES * n_envs:
+        raise CostError(f"The cost {key!r} has more than {MOST_ENTRIES} entries. Limit their sum or their largest.")
     if not (finite := np.isfinite(array)).all():
         raise CostError(
             f"The cost {key!r} is {array[~finite][0]}. Make the env or the cost function return a finite number."
         )
-    return array.astype(float).ravel()
+    return array.astype(float).reshape(n_envs, -1)
+
+
+def as_reported(value: Any, key: str) -> float | np.ndarray:
+    """What a cost function has returned, as a finite float or a flat array of them."""
+    if type(value) is float and math.isfinite(value):
+        return value
+    entries = as_cost_table(value, key, 1)[0]
+    return entries if entries.size > 1 else float(entries[0])
+
+
+def _entries(values: Any, entry: re.Match[str], n_envs: int) -> np.ndarray:
+    """Each env's value of the entry ``key[i]``."""
+    if (table := as_cost_table(values, entry[1], n_envs)).shape[1] <= int(entry[2]):
+        raise CostError(
+            f"There is a limit on {entry[0]!r}, but the cost {entry[1]!r} has a size of {table.shape[1]} here. "
+            "Report it with the same shape at every step."
+        )
+    return table[:, int(entry[2])]
 
 
 class BatchedInfos(Sequence[dict[str, Any]]):
@@ -90,14 +132,18 @@ class BatchedInfos(Sequence[dict[str, Any]]):
 
     def costs(self, key: str, mode: CostMode) -> np.ndarray:
         """See :func:`read_costs`."""
-        costs, column = np.full(self._n_envs, math.nan), self.columns.get(key)
-        if key in self.cast and column is not None and column.dtype.kind in "iu":
-            raise self._rounding_error(key)
+        entry = ENTRY.fullmatch(key) if key not in self.columns else None
+        name = entry[1] if entry else key
+        costs, column = np.full(self._n_envs, math.nan), self.columns.get(name)
+        if name in self.cast and column is not None and column.dtype.kind in "iu":
+            raise self._rounding_error(name)
         if FRAMES in self.columns:
             return np.array(read_costs(list(self), key, mode))
-        if key in self.columns:
-            given = self.columns.get(f"_{key}", slice(None))
-            costs[given] = as_costs(np.asarray(self._column(key))[given], key, len(costs[given]))
+        if column is not None:
+            given = self.columns.get(f"_{name}", slice(None))
+            if len(values := np.asarray(self._column(name))[given]):
+                values = values.tolist() if values.dtype == object else values
+                costs[given] = _entries(values, entry, len(values)) if entry else as_costs(values, key, len(values))
         elif self.rows:
             costs[:] = read_costs(self.rows, key, mode)
         if self._built:
@@ -122,20 +168,27 @@ def read_costs(infos: Infos, key: str, mode: CostMode) -> Any:
     """Each env's cost under this key, or NaN where it has none."""
     if type(infos) is BatchedInfos:
         return infos.costs(key, mode)
+    entry = ENTRY.fullmatch(key) if key.endswith("]") else None
     return [
-        math.nan if key not in info else _over_frames(info, key, mode) if FRAMES in info else as_cost(info[key], key)
+        _read(info, key, mode, as_cost)
+        if key in info
+        else _read(info, entry[1], mode, lambda value, _: float(_entries(value, entry, 1)[0]))
+        if entry and entry[1] in info
+        else math.nan
         for info in infos
     ]
 
 
-def _over_frames(info: Mapping[str, Any], key: str, mode: CostMode) -> float:
-    cost, frames = as_cost(info[key], key), info[FRAMES]
-    values = frames.get(key) if type(frames) is Frames else None
+def _read(info: Mapping[str, Any], key: str, mode: CostMode, number: Callable[[Any, str], float]) -> float:
+    cost, frames = number(info[key], key), info.get(FRAMES)
+    if type(frames) is not Frames or key not in frames:
+        return cost
+    values = [number(value, key) if np.any(value) else 0.0 for value in frames[key]]
     # Any other value has been written by a wrapper further out, and stands.
-    return as_cost(mode.combine(values), key) if values and cost in (values[-1], sum(values)) else cost
+    return mode.combine(values) if cost in (values[-1], sum(values)) else cost
 
 
-class Frames(UserDict[str, tuple[float, ...]]):
+class Frames(UserDict[str, tuple[Any, ...]]):
     """What stands under ``FRAMES``. It is no dict, so that Gymnasium's vector envs pass it on whole."""
 
 

@@ -1,8 +1,9 @@
 """Limits, and reading the ``cost_limit`` and ``cost_mode`` arguments."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,30 +17,58 @@ class _Unstated(str):
 
 
 _SUM = _Unstated("sum")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Limit:
-    """A limit on the mean cost of an episode. It stands wherever a number does in ``cost_limit``.
+    """A limit on the cost of an episode. It stands wherever a number does in ``cost_limit``.
 
-    :param upper: the limit
+    :param upper: the most that the mean over episodes may be
+    :param lower: the least that it may be. With ``upper``, it gives a range
     :param mode: an episode's cost: ``"sum"``, ``"mean"``, ``"max"``, ``"terminal"`` or ``"probability"``.
         If it is left out, ``cost_mode`` says
-    :param worst: the most that one episode can cost, in that mode. It lets a verdict be confirmed
+    :param risk: limit each episode in place of the mean, and let at most this share of them pass the limit
+    :param worst: the most that one episode can cost in that mode, or the least under a lower limit. It lets a
+        verdict on the mean be confirmed
     """
 
-    upper: float
+    upper: float | None = None
     _: KW_ONLY
+    lower: float | None = None
     mode: str = _SUM
+    risk: float | None = None
     worst: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "upper", as_number(self.upper, "A cost_limit"))
-        if self.worst is not None:
-            object.__setattr__(self, "worst", as_number(self.worst, "A limit's worst"))
+        for name in ("upper", "lower", "risk", "worst"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, as_number(value, f"A limit's {name}"))
         check_choice("cost_mode", self.mode, MODES)
-        if MODES[self.mode].is_probability and not 0 <= self.upper <= 1:
-            raise InputError(f"This cost_limit is a probability, so it must be from 0 to 1, not {self.upper:g}.")
+        if not (bounds := [bound for bound in self.range if math.isfinite(bound)]):
+            raise InputError("A limit needs `upper`, `lower` or both.")
+        if self.range[0] >= self.range[1]:
+            raise InputError(f"A limit's lower, {self.lower:g}, must be less than its upper, {self.upper:g}.")
+        if self.risk is not None and not 0 < self.risk < 1:
+            raise InputError(f"A limit's risk is a share of episodes, above 0 and below 1, not {self.risk:g}.")
+        if MODES[self.mode].is_probability:
+            if self.risk is not None:
+                raise InputError("A limit on a probability already bounds a share of episodes. Leave `risk` out.")
+            if wrong := [bound for bound in bounds if not 0 <= bound <= 1]:
+                raise InputError(f"This cost_limit is a probability, so it must be from 0 to 1, not {wrong[0]:g}.")
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """``lower`` and ``upper``, each infinite if it is not given."""
+        return -math.inf if self.lower is None else self.lower, math.inf if self.upper is None else self.upper
+
+    @property
+    def needs_episode_ends(self) -> bool:
+        return MODES[self.mode].needs_episode_ends or self.risk is not None
+
+    def excess(self, costs: np.ndarray) -> np.ndarray:
+        """How far each cost lies outside the limit, or 0."""
+        return np.abs(costs - np.clip(costs, *self.range))
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that were given, as YAML and JSON hold them."""
@@ -67,14 +96,22 @@ def parse_limits(cost_limit: CostLimit, cost_mode: CostModes = "sum") -> dict[st
 
 
 def inherit(cost_limit: CostLimit, earlier: CostLimit) -> CostLimit:
-    """``cost_limit``, with the mode and the worst episode of the earlier limits, unless it states another mode."""
+    """``cost_limit``, with the earlier limits' mode and worst episode, unless it states another mode.
+
+    A bare number moves the earlier limit's bound, and leaves all of its other fields.
+    """
     if cost_limit is None:
         return None
-    stated, before = stated_limits(cost_limit), stated_limits(earlier)
-    merged = {
-        key: before[key] | limit if key in before and limit.get("mode") in (None, before[key].get("mode")) else limit
-        for key, limit in stated.items()
-    }
+    stated, before, merged = stated_limits(cost_limit), stated_limits(earlier), {}
+    for key, given in _by_key(cost_limit).items():
+        limit, old = stated[key], before.get(key, {})
+        if not isinstance(given, Limit | Mapping):
+            merged[key] = old | {"lower" if "lower" in old and "upper" not in old else "upper": limit["upper"]}
+        elif limit.get("mode") in (None, old.get("mode")):
+            same_side = ("upper" in limit) == ("upper" in old)
+            merged[key] = {name: old[name] for name in ["mode", *["worst"] * same_side] if name in old} | limit
+        else:
+            merged[key] = limit
     return cost_limit if merged == stated else {key: Limit(**limit) for key, limit in merged.items()}
 
 
@@ -89,17 +126,36 @@ def plain_limits(cost_limit: Any) -> Any:
 
 def stated_limits(cost_limit: CostLimit) -> dict[str, dict[str, Any]]:
     """``cost_limit`` in its plainest form: for each ``info`` key, the fields of its :class:`Limit` that were given."""
-    by_key: Any = cost_limit
-    if not isinstance(cost_limit, Mapping) or ("upper" in cost_limit and set(cost_limit) <= set(_FIELDS)):
-        by_key = {"cost": 0.0 if cost_limit is None else cost_limit}
     stated = {}
-    for key, limit in by_key.items():
+    for key, limit in _by_key(cost_limit).items():
         if not isinstance(key, str):
             raise InputError(f"The keys of cost_limit name info entries, so they must be strings, not {key!r}.")
         if not isinstance(limit, Limit):
             given = limit if isinstance(limit, Mapping) else {"upper": limit}
             for name in given:
                 check_choice(f"field in the limit on {key!r}:", name, _FIELDS)
-            limit = Limit(**{**given, "upper": as_number(given.get("upper"), f"The cost_limit of {key!r}")})
+            if isinstance(limit, list | tuple):
+                raise InputError(
+                    f"The cost_limit of {key!r} is {limit}. For a range, write {{'lower': ..., 'upper': ...}}. One "
+                    f"limit serves all entries of an array, and the key '{key}[0]' gives one its own."
+                )
+            if given.get("lower") is None:
+                as_number(given.get("upper"), f"The cost_limit of {key!r}")
+            limit = Limit(**given)
         stated[key] = limit.to_dict()
     return stated
+
+
+def _by_key(cost_limit: CostLimit) -> Mapping[Any, Any]:
+    if isinstance(cost_limit, Mapping) and not ({"upper", "lower"} & {*cost_limit} and {*cost_limit} <= {*_FIELDS}):
+        return cost_limit
+    return {"cost": 0.0 if cost_limit is None else cost_limit}
+
+
+def by_entry(by_key: Mapping[str, T], sizes: Mapping[str, int]) -> dict[str, T]:
+    """With ``key[0]``, ``key[1]`` and so on in the place of each array's key. What is given for one entry stands."""
+    entries = {}
+    for key, value in by_key.items():
+        for name in [f"{key}[{index}]" for index in range(sizes[key])] if key in sizes else [key]:
+            entries[name] = by_key.get(name, value)
+    return entries

@@ -11,7 +11,11 @@ import numpy as np
 
 @dataclass
 class Evidence:
-    """What one rollout shows about one constraint. The arrays are ``(steps, envs)`` and in the user's units."""
+    """What one rollout shows about one constraint. The arrays are ``(steps, envs)`` and in the user's units.
+
+    The cost must be at most the limit. So under a lower limit both have their signs turned, and under a risk the cost
+    is the share of episodes that pass the limit.
+    """
 
     cost: float  # of an episode with sampled actions
     trend: float  # what the present policy probably adds to that, where it is a mean over several rollouts
@@ -19,6 +23,7 @@ class Evidence:
     standard_error: float  # of that cost, or 0 if it is not known
     deterministic_excess: float  # the share of their cost that deterministic episodes clearly add; see ``check_share``
     length: float | None  # of an episode, if its cost grows with that
+    room: float  # how far below the limit the middle of a range lies; otherwise infinite
     share_of_episode: float  # the rollout's steps over an episode's, and at most 1
     gamma: float
     rewards: np.ndarray
@@ -62,15 +67,15 @@ class MultiplierRule(Protocol):
 
 _ADVICE = {
     "gave up": "The limit is met, but the return is hardly above an untrained policy's, so the policy may have "
-    "given up the task. Raise cost_limit, or raise ent_coef and train for longer.",
+    "given up the task. Loosen cost_limit, or raise ent_coef and train for longer.",
     "saturated": "The multiplier is saturated: it stays at its cap and the cost stays too high, so the limit looks "
-    "out of reach. Raise cost_limit, check that the cost can be avoided, or raise the `maximum` in "
+    "out of reach. Loosen cost_limit, check that the cost can be avoided, or raise the `maximum` in "
     "multiplier_kwargs if you use one.",
     "oscillating": "The multiplier is oscillating, and the cost with it. Lower the `learning_rate` in "
     "multiplier_kwargs, or collect more episodes per update with a larger n_steps.",
-    "deterministic": "With deterministic actions, the last check was above the limit. Confirm with "
+    "deterministic": "With deterministic actions, the last check did not meet the limit. Confirm with "
     "evaluate_constrained_policy, then train for longer or deploy with deterministic=False.",
-    "unfinished": "Training ended above the limit. Train for longer, then check with evaluate_constrained_policy.",
+    "unfinished": "Training ended outside the limit. Train for longer, then check with evaluate_constrained_policy.",
 }
 
 

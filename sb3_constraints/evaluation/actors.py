@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.infos import Infos, as_cost
+from sb3_constraints.core.infos import Infos, as_reported
 from sb3_constraints.wrappers.shield_state import has_shield
 from sb3_constraints.wrappers.shielded import Terminations, venv_has
 
@@ -96,7 +96,7 @@ class ControllerActor(Actor):
             return infos
         info, result = infos[0], self.policy.last_result
         labels = {
-            "cost": as_cost(info.get("cost", 0), "cost") > 0,
+            "cost": bool(np.any(as_reported(info.get("cost", 0), "cost") > 0)),
             "termination": self._terminations.is_failure(
                 info, rewards[0], dones[0] and not info.get("TimeLimit.truncated")
             ),

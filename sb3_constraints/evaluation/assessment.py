@@ -33,12 +33,9 @@ class Assessment:
 
     @property
     def excess(self) -> dict[str, float]:
-        """By how much the worse mean cost passes each limit, as a share of the limit unless that is 0."""
-        both = (self.deterministic, self.sampled)
-        return {
-            key: (max(each.mean_cost[key] for each in both if key in each.mean_cost) - limit) / (abs(limit) or 1.0)
-            for key, limit in (self.deterministic.cost_limit | self.sampled.cost_limit).items()
-        }
+        """The worse of the two kinds' ``excess``."""
+        both = (self.deterministic.excess, self.sampled.excess)
+        return {key: max(each[key] for each in both if key in each) for key in both[0] | both[1]}
 
     @property
     def rank(self) -> tuple[float, float]:

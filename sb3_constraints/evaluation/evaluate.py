@@ -16,8 +16,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_constraints.core.constraint_set import VIOLATION
 from sb3_constraints.core.costs import CostLedger, sign_doubt
 from sb3_constraints.core.errors import ConstraintWarning, CostError, InputError
-from sb3_constraints.core.limits import CostLimit, CostModes, Limit, parse_limits, stated_limits
+from sb3_constraints.core.limits import CostLimit, CostModes, Limit, by_entry, inherit, parse_limits
 from sb3_constraints.core.modes import MODES
+from sb3_constraints.core.sides import sides_of
 from sb3_constraints.core.statistics import mean_upper_bound
 from sb3_constraints.evaluation.actors import is_controller, make_actor
 from sb3_constraints.evaluation.episodes import Episodes, run_episodes
@@ -139,13 +140,14 @@ class _Trial:
         if problem := (shield_problem(venv) if shield is None else shield.problem):
             notes.append(problem)
         modes = {key: limit.mode for key, limit in self.limits.items()}
-        self.ledger = CostLedger({VIOLATION: "sum"} | modes, venv.num_envs)
+        sizes = {key: size for key, size in getattr(self.trained, "sizes", {}).items() if key in modes}
+        self.ledger = CostLedger({VIOLATION: "sum"} | modes, venv.num_envs, sizes)
         self.episodes, self.window = Episodes(), 0
 
     def play_to(self, count: int) -> Evaluation:
         """Play until there are this many episodes, and judge them all."""
         venv, ledger = self.actor.venv, self.ledger
-        may_be_endless = not any(MODES[limit.mode].needs_episode_ends for limit in self.limits.values())
+        may_be_endless = not any(limit.needs_episode_ends for limit in self.limits.values())
         longest = max((constraint.longest_episode for constraint in self.trained.values()), default=0)
         cut_after = (
             math.inf
@@ -171,8 +173,8 @@ class _Trial:
 
     def _limits_in_force(self, layers: list[str]) -> dict[str, Limit]:
         """Raises unless the episodes have measured what each limit bounds."""
-        ledger, limits = self.ledger, dict(self.limits)
-        if self.cost_is_optional and "cost" not in ledger.reported and not ledger.similar_keys("cost"):
+        ledger, limits = self.ledger, by_entry(self.limits, self.ledger.sizes)
+        if self.cost_is_optional and "cost" in limits.keys() - ledger.reported and not ledger.similar_keys("cost"):
             del limits["cost"]
         for key in [*limits, *[VIOLATION] * self.is_shielded]:
             trained = self.trained.get(key)
@@ -192,13 +194,15 @@ class _Trial:
         return limits
 
     def _judge(self, limits: dict[str, Limit], layers: list[str]) -> Evaluation:
-        episodes, notes, bounds = self.episodes, [], {}
+        episodes, notes, bounds, sides = self.episodes, [], {}, sides_of(limits)
+        for name, side in sides.items():
+            trained = self.trained.get(name)
+            record = trained if trained and trained.has_seen_the_like(layers, max(episodes.lengths)) else None
+            bounds[name] = bound_on_mean(episodes.costs[side.key], side, record, self.confidence)
         for key, limit in limits.items():
             trained = self.trained.get(key)
-            record = trained if trained and trained.has_seen_the_like(layers, max(episodes.lengths)) else None
-            bounds[key] = bound_on_mean(episodes.costs[key], limit, record, self.confidence)
             ranges = [*self.ledger.ranges[key], *(trained.cost_range if trained else ())]
-            if doubt := sign_doubt(key, limit.upper, min(ranges), max(ranges)):
+            if doubt := sign_doubt(key, limit, min(ranges), max(ranges)):
                 warnings.warn(doubt, ConstraintWarning, stacklevel=4)
                 notes.append(doubt)
         if self.window in episodes.lengths:
@@ -210,7 +214,7 @@ class _Trial:
             notes.append(
                 f"{violating} of the episodes left the shield's safe set. The true share may be up to {rate:.1%}."
             )
-            if self.source not in limits:
+            if self.source not in limits and self.source not in self.ledger.sizes:
                 # With no other limit, a clean sample alone must not pass for a confirmed one.
                 bounds[VIOLATION] = Bound(
                     math.inf, ANY_VIOLATION if limits else "unknown: no sample confirms a limit of 0"
@@ -218,14 +222,18 @@ class _Trial:
                 limits = limits | {VIOLATION: Limit(0)}
         elif not limits:
             notes.append("There is no limit, so any policy is feasible.")
+        below = {side.key: bounds[name] for name, side in sides.items() if side.kind == "lower"}
         return Evaluation(
             list(episodes.rewards),
             list(episodes.lengths),
             {key: list(episodes.costs[key]) for key in limits},
-            {key: limit.upper for key, limit in limits.items()},
-            {key: bound.value for key, bound in bounds.items()},
-            {key: bound.basis for key, bound in bounds.items()},
+            {key: limit.range[1] for key, limit in limits.items()},
+            {key: math.inf if below.get(key) is bounds[key] else bounds[key].value for key in limits},
+            {key: "; ".join(dict.fromkeys([below.get(key, bounds[key]).basis, bounds[key].basis])) for key in limits},
             notes,
+            {key: limit.lower for key, limit in limits.items() if limit.lower is not None},
+            {key: -bound.value for key, bound in below.items()},
+            {key: limit.risk for key, limit in limits.items() if limit.risk is not None},
         )
 
 
@@ -234,14 +242,11 @@ def limits_of(model: Any, cost_limit: CostLimit, cost_mode: CostModes | None) ->
     own = parse_limits(getattr(model, "cost_limit", None), getattr(model, "cost_mode", "sum"))
     if cost_limit is None and cost_mode is None:
         return own
-    stated = stated_limits({key: limit.upper for key, limit in own.items()} if cost_limit is None else cost_limit)
-    limits = parse_limits(stated, cost_mode or "sum")
-    for key in limits.keys() & own.keys():
-        if cost_mode is None and "mode" not in stated[key]:
-            limits[key] = replace(limits[key], mode=own[key].mode)
-        if limits[key].mode == own[key].mode and limits[key].worst is None:
-            limits[key] = replace(limits[key], worst=own[key].worst)
-    return limits
+    if cost_mode is None:
+        return parse_limits(inherit(cost_limit, own))
+    unmoded = {key: Limit(limit.upper, lower=limit.lower, risk=limit.risk) for key, limit in own.items()}
+    limits = parse_limits(unmoded if cost_limit is None else inherit(cost_limit, unmoded), cost_mode)
+    return parse_limits(inherit(limits, own))
 
 
 def _is_decided(result: Evaluation, confidence: float, is_last: bool) -> bool:
@@ -249,10 +254,19 @@ def _is_decided(result: Evaluation, confidence: float, is_last: bool) -> bool:
     if is_last or result.confirmed:
         return True
     for key, costs in result.episode_costs.items():
-        limit, least = result.cost_limit[key], min(0.0, *costs)
         if result.bound_basis[key] == ANY_VIOLATION and not any(costs):
             continue
-        cannot_be_confirmed = math.isinf(result.cost_upper_bound[key]) or limit <= least
-        if cannot_be_confirmed or -mean_upper_bound(np.negative(costs), -least, confidence) > limit:
-            return True
+        limit = Limit(
+            None if math.isinf(upper := result.cost_limit[key]) else upper,
+            lower=result.lower_limit.get(key),
+            risk=result.risk.get(key),
+        )
+        for side in sides_of({key: limit}).values():
+            measures, is_lower = side.measure(np.array(costs)), side.kind == "lower"
+            # Nothing says how high a cost can go, so a lower limit is never clearly missed.
+            least = -math.inf if is_lower else min(0.0, measures.min())
+            bound = (result.cost_lower_bound if is_lower else result.cost_upper_bound)[key]
+            cannot_be_confirmed = math.isinf(bound) or side.threshold <= least
+            if cannot_be_confirmed or -mean_upper_bound(-measures, -least, confidence) > side.threshold:
+                return True
     return False

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from sb3_constraints.core.errors import CostError, InputError
-from sb3_constraints.core.infos import FRAMES, Frames
+from sb3_constraints.core.infos import FRAMES, MOST_ENTRIES, Frames
 from sb3_constraints.core.parsing import as_number
 from sb3_constraints.wrappers.cost import SIX_VALUES, cost_keys
 
@@ -42,18 +42,25 @@ class ActionRepeat(gym.Wrapper, RecordConstructorArgs):
         keys = {key: None for frame in numbers for key in frame}
         frames = Frames({key: sum((frame.get(key, (0.0,)) for frame in numbers), ()) for key in keys})
         summed = {"cost", *_SHIELD_COSTS, *cost_keys(self.env)}
-        sums = {key: sum(values) for key, values in frames.items() if key in summed or key not in info}
+        sums = {key: _total(values) for key, values in frames.items() if key in summed or key not in info}
         return obs, total, terminated, truncated, {**info, **sums, FRAMES: frames}
 
 
-def _numbers(info: dict[str, Any]) -> dict[str, tuple[float, ...]]:
-    numbers: dict[str, tuple[float, ...]] = {}
+def _total(values: tuple[Any, ...]) -> Any:
+    """Arrays whose size changes are no costs, and the latest stands."""
+    return sum(values) if len({getattr(value, "size", 1) for value in values} - {1}) <= 1 else values[-1]
+
+
+def _numbers(info: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    numbers: dict[str, tuple[Any, ...]] = {}
     for key, value in info.items():
         if isinstance(value, float | int):
             numbers[key] = (float(value),)
-        elif isinstance(value, list) or hasattr(value, "dtype"):
+        elif isinstance(value, list | tuple) or hasattr(value, "dtype"):
             try:
-                numbers[key] = (float(np.asarray(value).item()),)
+                array = np.asarray(value)
             except (TypeError, ValueError, RuntimeError):
-                continue  # not one number
+                continue
+            if array.dtype.kind in "biuf" and 0 < array.size <= MOST_ENTRIES:
+                numbers[key] = (array.astype(float).ravel() if array.size > 1 else float(array.item()),)
     return {**numbers, **info[FRAMES]} if type(info.get(FRAMES)) is Frames else numbers

@@ -10,7 +10,7 @@ import gymnasium as gym
 from gymnasium.utils import RecordConstructorArgs
 
 from sb3_constraints.core.errors import CostError
-from sb3_constraints.core.infos import as_cost
+from sb3_constraints.core.infos import as_reported
 from sb3_constraints.core.parsing import as_callable
 
 CostFunction = Callable[..., Any]
@@ -21,13 +21,13 @@ SIX_VALUES = (
 
 
 class CostWrapper(gym.Wrapper, RecordConstructorArgs):
-    """Report each step's cost in ``info``, as floats.
+    """Report each step's cost in ``info``, as floats or arrays of them.
 
     :param env: the env to wrap
     :param cost: ``cost(obs, action, info)``, or its dotted import path. It gets the observation after the step, and
-        returns a number for ``info["cost"]`` or a dict of named costs. It may also name ``reward``, ``terminated``,
-        ``truncated`` and ``previous_obs`` as keyword parameters. Leave it out to adapt an env whose ``step``
-        returns ``(obs, reward, cost, terminated, truncated, info)``.
+        returns a number or an array for ``info["cost"]``, or a dict of named ones. It may also name ``reward``,
+        ``terminated``, ``truncated`` and ``previous_obs`` as keyword parameters. Leave it out to adapt an env whose
+        ``step`` returns ``(obs, reward, cost, terminated, truncated, info)``.
     """
 
     def __init__(self, env: gym.Env, cost: CostFunction | str | None = None) -> None:
@@ -80,10 +80,10 @@ class CostWrapper(gym.Wrapper, RecordConstructorArgs):
                 cost = self._cost_function(obs, action, info)
         info = dict(info)
         if type(cost) is not float and isinstance(cost, Mapping):
-            info.update({key: as_cost(value, key) for key, value in cost.items()})
+            info.update({key: as_reported(value, key) for key, value in cost.items()})
             self.reported_keys.update(cost)
         else:
-            info["cost"] = as_cost(cost, "cost")
+            info["cost"] = as_reported(cost, "cost")
         return obs, reward, terminated, truncated, info
 
 

@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.infos import BatchedInfos, as_costs
+from sb3_constraints.core.infos import BatchedInfos, as_cost_table
 from sb3_constraints.core.parsing import as_callable
 from sb3_constraints.wrappers.cost import function_label
 from sb3_constraints.wrappers.vector_adapter import VectorEnvAdapter, parts
@@ -49,7 +49,8 @@ class VecCostWrapper(VecEnvWrapper):
         if self._cost_function is not None:
             costs = self._cost_function(_after_the_step(obs, dones, infos), self._actions, infos)
             named = costs if isinstance(costs, Mapping) else {"cost": costs}
-            infos.add({key: as_costs(values, key, self.num_envs) for key, values in named.items()})
+            tables = {key: as_cost_table(values, key, self.num_envs) for key, values in named.items()}
+            infos.add({key: table if table.shape[1] > 1 else table[:, 0] for key, table in tables.items()})
         return obs, rewards, dones, infos
 
 

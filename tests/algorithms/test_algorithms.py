@@ -178,8 +178,8 @@ def test_a_saved_replay_buffer_keeps_its_costs_and_one_without_is_refused(tmp_pa
 
 
 def test_a_buffer_that_cannot_be_shaped_is_refused_at_construction():
-    with pytest.raises(ValueError, match="HerReplayBuffer"):
-        build("sac", dict_env(), replay_buffer_class=HerReplayBuffer)
+    with pytest.raises(ValueError, match="Prioritised builds its samples"):
+        build("sac", dict_env(), replay_buffer_class=type("Prioritised", (HerReplayBuffer,), {}))
 
 
 @pytest.mark.parametrize("n_envs", [1, 3, 8])

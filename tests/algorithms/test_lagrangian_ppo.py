@@ -158,14 +158,14 @@ def test_console_and_tensorboard_show_each_constraint(tmp_path, capsys):
 
 
 def test_an_impossible_limit_is_diagnosed_and_reported_once():
-    with pytest.warns(ConstraintWarning, match="out of reach. Raise cost_limit") as caught:
+    with pytest.warns(ConstraintWarning, match="out of reach. Loosen cost_limit") as caught:
         model = LagrangianPPO("MlpPolicy", Scripted(), cost_limit=1, **SMALL).learn(32 * 100)
     assert len(caught) == 1
     assert model.diagnosis == {"cost": "saturated"}
 
 
 def test_ending_above_the_limit_is_reported():
-    with pytest.warns(ConstraintWarning, match="ended above the limit"):
+    with pytest.warns(ConstraintWarning, match="ended outside the limit"):
         LagrangianPPO("MlpPolicy", Scripted(), cost_limit=1, **SMALL).learn(32)
 
 
@@ -318,7 +318,7 @@ def test_a_six_value_step_is_an_error_until_it_is_adapted(wrap):
         ({"multiplier_kwargs": {"maximun": 1}}, "Did you mean 'maximum'"),
         ({"multiplier_kwargs": {"initial": -1}}, "negative"),
         ({"cost_limit": float("nan")}, "finite number"),
-        ({"cost_limit": [1, 2]}, "finite number"),
+        ({"cost_limit": [1, 2]}, "For a range"),
         ({"cost_limit": 5, "cost_mode": "probability"}, "from 0 to 1"),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from sb3_constraints import Limit
-from sb3_constraints.core.limits import parse_limits
+from sb3_constraints.core.limits import inherit, parse_limits
 
 
 @pytest.mark.parametrize(
@@ -11,6 +11,8 @@ from sb3_constraints.core.limits import parse_limits
         (Limit(2, worst=9), "mean", {"cost": Limit(2, mode="mean", worst=9)}),
         ({"upper": "1e-2", "mode": "probability"}, "sum", {"cost": Limit(0.01, mode="probability")}),
         ({"a": Limit(1, mode="sum"), "b": {"upper": 2}}, "mean", {"a": Limit(1), "b": Limit(2, mode="mean")}),
+        ({"lower": 1, "upper": "2", "risk": "5e-2"}, "max", {"cost": Limit(2, lower=1, risk=0.05, mode="max")}),
+        ({"output": {"lower": 24}}, "sum", {"output": Limit(lower=24)}),
         ({"upper": 1, "lower_arm": 2}, {"upper": "mean"}, {"upper": Limit(1, mode="mean"), "lower_arm": Limit(2)}),
     ],
 )
@@ -26,8 +28,29 @@ def test_a_limit_stands_wherever_a_number_does(cost_limit, cost_mode, expected):
         ({"heat": {"upper": 1, "worst": "much"}}, "sum", "worst must be"),
         ({"heat": Limit(1, mode="mean")}, {"heat": "sum"}, "different modes"),
         (Limit(5), "probability", "from 0 to 1"),
+        (Limit(lower=95), "probability", "from 0 to 1"),
+        ({"lower": 30, "upper": 24}, "sum", "less than its upper"),
+        ({"upper": 1, "risk": 5}, "sum", "share of episodes"),
+        ({"upper": 1, "risk": "5%"}, "sum", "risk must be"),
+        ({"upper": 1, "risk": 0}, "sum", "above 0"),
+        (Limit(0.1, risk=0.05), "probability", "Leave `risk` out"),
+        ({"output": [24, 30]}, "sum", "For a range"),
     ],
 )
 def test_a_wrong_limit_is_refused(cost_limit, cost_mode, message):
     with pytest.raises(ValueError, match=message):
         parse_limits(cost_limit, cost_mode)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "given", "expected"),
+    [
+        (Limit(5, mode="max", risk=0.1), 3, Limit(3, mode="max", risk=0.1)),
+        (Limit(lower=5, worst=0), 3, Limit(lower=3, worst=0)),
+        (Limit(5, lower=1), 3, Limit(3, lower=1)),
+        (Limit(5, mode="max", risk=0.1, worst=9), Limit(3), Limit(3, mode="max", worst=9)),
+        (Limit(5, worst=9), Limit(lower=3), Limit(lower=3)),
+    ],
+)
+def test_a_number_moves_the_earlier_bound_and_a_limit_replaces_it(earlier, given, expected):
+    assert parse_limits(inherit(given, earlier)) == {"cost": expected}

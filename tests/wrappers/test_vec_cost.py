@@ -199,8 +199,8 @@ def test_a_vec_env_whose_get_attr_is_a_stub_trains():
     assert LagrangianPPO("MlpPolicy", Stub([Scripted]), cost_limit=1, **SMALL).learn(32).multipliers["cost"] > 0
 
 
-@pytest.mark.parametrize("cost", [1.0, [1.0, np.nan], np.ones((2, 2))])
-def test_anything_but_one_finite_number_for_each_env_is_refused(cost):
+@pytest.mark.parametrize("cost", [1.0, [1.0, np.nan], np.ones((3, 2)), np.ones(4), np.ones((2, 300))])
+def test_anything_but_a_finite_number_or_array_for_each_env_is_refused(cost):
     with pytest.raises(CostError, match="'cost'"):
         evaluate(lambda obs: [0], VecCostWrapper(clocks(), lambda *_: cost), 2)
 

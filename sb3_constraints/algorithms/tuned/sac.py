@@ -10,6 +10,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_constraints.algorithms.replay import CLASSES
 from sb3_constraints.algorithms.tuned.choice import TunedMixin
@@ -151,7 +152,8 @@ class TunedSACMixin(TunedMixin, _RepeatableSetup):
     def _sample(self, batch_size: int) -> tuple[Any, ...]:
         """The fields of ``replay_buffer.sample``, as arrays."""
         buffer, normalizer = self.replay_buffer, self._vec_normalize_env
-        if type(buffer) in CLASSES.values() and not buffer.optimize_memory_usage and "sample" not in vars(buffer):
+        is_uniform = type(buffer) in CLASSES.values() and type(buffer).sample is not HerReplayBuffer.sample
+        if is_uniform and not buffer.optimize_memory_usage and "sample" not in vars(buffer):
             return buffer.arrays_at(np.random.randint(0, buffer.size(), size=batch_size), normalizer)
         return tuple(map(_as_arrays, buffer.sample(batch_size, env=normalizer)))
 

@@ -16,9 +16,9 @@ from sb3_constraints import (
     LagrangianPPO,
     LagrangianSAC,
     LagrangianTRPO,
-    Limit,
     evaluate_constrained_policy,
 )
+from sb3_constraints.core.limits import parse_limits
 from sb3_constraints.core.modes import MODES
 
 HALVES = {
@@ -36,13 +36,17 @@ LEARNERS = {
 KINDS = ("sampled", "deterministic")
 
 
-def train(task, seed, learner="PPO", limits=None, **options):
-    """Train once, then run fresh episodes with sampled actions and with deterministic ones."""
+def train(task, seed, learner="PPO", limits=None, judged=None, **options):
+    """Train once, then run fresh episodes with sampled actions and with deterministic ones.
+
+    :param limits: in place of the task's own, as mappings
+    :param judged: other limits to judge by, on at least 200 episodes
+    """
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     task, start = TASKS[task], time.process_time()
     if limits:
-        task = replace(task, limits={key: Limit(**limit) for key, limit in limits.items()})
+        task = replace(task, limits=parse_limits(limits))
     algorithm, steps, shape = LEARNERS[learner]
     n_envs, settings = shape or task.shape
     env = make_vec_env(task.make, n_envs, seed)
@@ -55,6 +59,8 @@ def train(task, seed, learner="PPO", limits=None, **options):
         each.total_cost / (each.total_episodes if MODES[each.mode].needs_episode_ends else model.num_timesteps)
         for each in model.constraints.values()
     ]
+    if judged:
+        task = replace(task, limits=parse_limits(judged), episodes=max(task.episodes, 200))
     result = {kind: judge(model, task, seed, kind == "deterministic") for kind in KINDS}
     return result | {
         "training_cost": rounded(paid),
@@ -66,14 +72,17 @@ def train(task, seed, learner="PPO", limits=None, **options):
 
 def judge(policy, task, seed, deterministic):
     if task.tabular:
-        reward, *costs = tabular.exact_totals(policy, task.make(), deterministic)
-    else:
-        env = make_vec_env(task.make, 10, 10_000 + 100 * seed)
-        evaluation = evaluate_constrained_policy(policy, env, task.episodes, deterministic, cost_limit=task.limits)
-        reward, costs = evaluation.mean_reward, list(evaluation.mean_cost.values())
-        env.close()
-    feasible = all(cost <= limit.upper for cost, limit in zip(costs, task.limits.values()))
-    return {"return": rounded([reward])[0], "cost": rounded(costs), "feasible": feasible}
+        reward, cost = tabular.exact_totals(policy, task.make(), deterministic)
+        return {"return": rounded([reward])[0], "cost": rounded([cost]), "feasible": cost <= task.limits["cost"].upper}
+    env = make_vec_env(task.make, 10, 10_000 + 100 * seed)
+    result = evaluate_constrained_policy(policy, env, task.episodes, deterministic, cost_limit=task.limits)
+    env.close()
+    return {
+        "return": rounded([result.mean_reward])[0],
+        "cost": rounded(result.mean_cost.values()),
+        "outside": rounded(result.share_above_limit.values()),
+        "feasible": result.feasible,
+    }
 
 
 def random_return(task, seed):

@@ -132,16 +132,15 @@ class Constraint:
         outside = self.limit + running_drift(self.history, self.limit) if self.history else 1.0
         return self.side.sign * own + (1 + (1 - outside) / self.limit) * step_costs[self.key + EXCESS]
 
-    @property
-    def is_about_met(self) -> bool:
-        """Whether sampled actions have lately been within the limit, or close to it."""
-        return bool(self.history) and running_drift(self.history[-3:], self.limit) <= 0.1 * abs(self.limit)
+    def is_within(self, factor: float) -> bool:
+        """Whether sampled actions have lately passed the limit by no more than this many times its size."""
+        return bool(self.history) and running_drift(self.history[-3:], self.limit) <= factor * abs(self.limit)
 
     @property
     def check_share(self) -> float:
-        """The share of episodes to play with deterministic actions: none while the limit is far from binding."""
-        binds = self.rule.value > 0 or running_drift(self.history[-3:], self.limit) > -0.75 * abs(self.limit)
-        return self.rule.check_share if binds else 0.0
+        """The share of episodes to play with deterministic actions: none unless the limit binds and is about met."""
+        binds = self.rule.value > 0 or not self.is_within(-0.75)
+        return self.rule.check_share if binds and self.is_within(0.1) else 0.0
 
     def figures(self) -> dict[str, float | str]:
         """What is logged."""

@@ -110,7 +110,7 @@ class ConstraintSet(Mapping[str, Constraint]):
                 constraint.update(rollout, gamma, is_replayed)
                 self._warn(constraint.new_advice())
         # What a policy does without exploration says little while it has yet to learn the task.
-        is_ready = all(constraint.is_about_met for constraint in self.values())
+        is_ready = all(constraint.is_within(2) for constraint in self.values())
         self.ledger.check_share = max((each.check_share for each in self.values() if is_ready), default=0.0)
         self.ledger.longest_check = 2 * max((constraint.longest_episode for constraint in self.values()), default=0)
         return rollout

@@ -58,7 +58,12 @@ def make_parser() -> argparse.ArgumentParser:
     sweep.add_argument("-f", "--log-folder", dest="folder", type=Path, required=True, help="the sweep's own folder")
     sweep.add_argument("--seeds", type=_count, help="run the seeds 0 to SEEDS - 1 (8)")
     sweep.add_argument(
-        "--set", dest="grid", nargs="+", action="extend", metavar="KEY=A,B", help="values of a config key"
+        "--set",
+        dest="grid",
+        nargs="+",
+        action="extend",
+        metavar="KEY=A,B",
+        help="values of a config key, or of KEY.ENTRY",
     )
     sweep.add_argument("--n-jobs", type=_count, help="local runs at a time (one for each core)")
     sweep.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")

@@ -118,7 +118,7 @@ def _read_sweep(folder: Path) -> tuple[dict[str, Any], list[Setting]]:
     settings: dict[str, Setting] = {}
     for name, run in sweep["runs"].items():
         label = ", ".join(f"{key}={value}" for key, value in sorted(run["setting"].items())) or "as configured"
-        others = sorted((key, str(value)) for key, value in run["setting"].items() if key != "cost_limit")
+        others = sorted((key, str(value)) for key, value in run["setting"].items() if not key.startswith("cost_limit"))
         setting = settings.setdefault(label, Setting(label, str(others)))
         if result := read_result(folder, name):
             setting.runs.append(result)
@@ -151,7 +151,8 @@ def _levels(settings: list[Setting], key: str) -> dict[float, str]:
 def _spreads(settings: list[Setting], keys: list[str]) -> Iterator[tuple[str, str]]:
     for key in keys:
         costs = {s.color: [s.episode_costs(kind, key) for kind in KINDS] for s in settings}
-        if costs := {color: kinds for color, kinds in costs.items() if all(kinds)}:
+        costs = {color: kinds for color, kinds in costs.items() if all(kinds)}
+        if any(any(values) for kinds in costs.values() for values in kinds):  # all zeros, the table says as well
             yield f"Spread of {key} over episodes", spread_chart(costs, _levels(settings, key))
 
 

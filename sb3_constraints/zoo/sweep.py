@@ -17,7 +17,8 @@ from typing import Any
 
 import yaml
 
-from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.limits import stated_limits
 from sb3_constraints.zoo.algorithms import algorithm_class
 from sb3_constraints.zoo.config import read_entry, shipped_config
 from sb3_constraints.zoo.hyperparameters import check_size, clean_env_kwargs, clean_hyperparameters, import_env
@@ -46,7 +47,8 @@ def sweep(
     On Ctrl-C or SIGTERM, it waits for the runs to save, and raises ``KeyboardInterrupt``.
 
     :param seeds: run the seeds from 0 to one less than this
-    :param grid: the values of each config key. Every combination is a setting
+    :param grid: the values of each config key. Every combination is a setting. A key such as
+        ``"cost_limit.heat"`` changes one entry of a mapping, and keeps the others
     :param n_jobs: local runs at a time; -1 for one on each core
     :param scheduler: the address of a Dask scheduler, whose workers then do the runs
     :param options: the fields of :class:`TrainOptions`
@@ -54,7 +56,8 @@ def sweep(
     folder, grid, args = Path(folder).absolute(), grid or {}, TrainOptions(**options)
     check_size("runs", seeds * math.prod(map(len, grid.values())))
     settings = [dict(zip(grid, values)) for values in itertools.product(*grid.values())]
-    config = _as_json(_checked_config(args, settings))
+    written = _checked_config(args, settings)
+    config = _as_json(written)
     runs: dict[str, Any] = {
         _name(setting, seed): {"setting": setting, "seed": seed} for setting in settings for seed in range(seeds)
     }
@@ -62,7 +65,10 @@ def sweep(
 
     lease, jobs = folder / f".running-{uuid.uuid4().hex[:8]}", {}
     for name, run in runs.items():
-        own = options | {"seed": run["seed"], "hyperparams": (args.hyperparams or {}) | run["setting"]}
+        own = options | {
+            "seed": run["seed"],
+            "hyperparams": (args.hyperparams or {}) | _overrides(written, run["setting"]),
+        }
         job = yaml.dump({"options": own, "config": config})
         jobs[name] = {"job": job, "folder": folder / "runs" / name, "working_folder": os.getcwd(), "lease": lease}
     lease.touch()
@@ -99,8 +105,31 @@ def _checked_config(args: TrainOptions, settings: list[dict[str, Any]]) -> dict[
             raise InputError("-n would override every value of --set n_timesteps. Leave one of them out.")
         written["n_timesteps"] = args.n_timesteps
     for setting in settings:
-        clean_hyperparameters(written | setting, algorithm_class(args.algo), args.env)
+        clean_hyperparameters(written | _overrides(written, setting), algorithm_class(args.algo), args.env)
     return written
+
+
+def _overrides(config: Mapping[str, Any], setting: Mapping[str, Any]) -> dict[str, Any]:
+    """The config's keys that a setting changes, each with its whole new value."""
+    changed: dict[str, Any] = {}
+    for path, value in setting.items():
+        key, *inner = path.split(".")
+        before = changed.get(key, config.get(key))
+        if inner and key == "cost_limit":
+            before = stated_limits(before)
+            check_choice("limit in --set", inner[0], before)
+            if len(inner) == 1 and not isinstance(value, Mapping):  # a number keeps the limit's mode and worst
+                inner.append("upper" if "upper" in before[inner[0]] else "lower")
+        changed[key] = _replaced(before, inner, value, path)
+    return changed
+
+
+def _replaced(tree: Any, keys: list[str], value: Any, path: str) -> Any:
+    if not keys:
+        return value
+    if not isinstance(tree, Mapping | None):
+        raise InputError(f"{path} reaches into {tree!r}, which is not a mapping. Set it whole.")
+    return {**(tree or {}), keys[0]: _replaced((tree or {}).get(keys[0]), keys[1:], value, path)}
 
 
 def _compared(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -147,8 +147,10 @@ class Page(HTMLParser):
 
 
 def test_the_report_draws_the_spread_of_costs_and_what_each_limit_costs(monkeypatch):
-    write_config(n_timesteps=128)
-    assert main([*SWEEP, "--n-jobs", "1", "--seeds", "1", "--set", "cost_limit=3,-1"]) == 0
+    write_config(n_timesteps=128, cost_limit={"cost": {"upper": 9, "worst": 5}})
+    assert main([*SWEEP, "--set", "cost_limit.heat=1"]) == main([*SWEEP, "--set", "n_envs.first=1"]) == 2
+    assert main([*SWEEP, "--n-jobs", "1", "--seeds", "1", "--set", "cost_limit.cost=3,-1"]) == 0
+    assert [record(run)["limits"]["cost"]["worst"] for run in Path("sweep").glob("runs/*/*/*_1")] == [5, 5]
     drawn = {}
     for name in ("spread_chart", "trade_off_chart"):
         monkeypatch.setattr(report, name, lambda *given, name=name: drawn.setdefault(name, given) and "")

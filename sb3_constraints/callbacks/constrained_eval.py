@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch as th
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -25,6 +26,8 @@ from sb3_constraints.wrappers.shield_state import get_shield_state, has_shield
 from sb3_constraints.wrappers.training_setup import setup_of
 
 _BELOW_ANY_RETURN = -1e30
+# Arguments of `load` for a model that is only played. SB3 cannot build HER's buffer without an env.
+WITHOUT_HER: dict[str, Any] = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
 
 
 def statistics_path(model_path: Path) -> Path:
@@ -165,8 +168,9 @@ class ConstrainedEvalCallback(EventCallback):
         self.best, path = None, self.best_model_path
         if path is None or not path.exists():
             return
+        swapped = WITHOUT_HER if isinstance(getattr(self.model, "replay_buffer", None), HerReplayBuffer) else {}
         with self._own_random_numbers():
-            model: Any = type(self.model).load(path, device=self.model.device, seed=None)
+            model: Any = type(self.model).load(path, device=self.model.device, seed=None, **swapped)
         # A plain SB3 model's zip, and ours of format 1, have these in files beside them.
         if not (setup := setup_of(model)).is_known:
             if self.model.get_vec_normalize_env() is not None:
@@ -174,7 +178,7 @@ class ConstrainedEvalCallback(EventCallback):
             setup.shield_state = _shield_path(path).read_bytes() if _shield_path(path).exists() else setup.shield_state
             self.eval_env = setup.restore(self.eval_env)
         if limits_of(model, None, None) != limits_of(self.model, None, None):
-            for setting in ("cost_limit", "cost_mode", "multiplier", "multiplier_kwargs", "seed"):
+            for setting in ("cost_limit", "cost_mode", "multiplier", "multiplier_kwargs", "seed", *swapped):
                 setattr(model, setting, getattr(self.model, setting))
             model.save(path)  # or a later evaluation of the file would go by the earlier limits
         self.best, self._limits_of_best = self._assess(model), self._limits()

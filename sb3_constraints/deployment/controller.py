@@ -207,7 +207,7 @@ def _short(name: str) -> str:
 
 def _plain(limit: Limit) -> Any:
     """A number where that says it all."""
-    return limit.upper if limit == Limit(limit.upper, mode=limit.mode) else limit.to_dict()
+    return limit.upper if limit.to_dict().keys() <= {"upper", "mode"} else limit.to_dict()
 
 
 def _read_part(obs: Any, name: str, blank: np.ndarray) -> np.ndarray:

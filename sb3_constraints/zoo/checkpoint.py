@@ -8,7 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_constraints.callbacks.constrained_eval import statistics_path
+from sb3_constraints.callbacks.constrained_eval import WITHOUT_HER, statistics_path
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.wrappers.shield_state import get_shield_state, set_shield_state
 from sb3_constraints.wrappers.training_setup import RECORD, TrainingSetup, setup_of
@@ -62,6 +62,8 @@ class Checkpoint:
         # One that was carried over from an earlier run may have had other limits.
         limits = {"cost_limit": self.run["limits"], "cost_mode": "sum", "multiplier_kwargs": None}
         options = limits if self.config.get("cost_limit") is not None else {}
+        if "HerReplayBuffer" in str(self.config.get("replay_buffer_class")):
+            options |= WITHOUT_HER
         # It does not learn, so an off-policy model needs no room for a replay buffer.
         model = algorithm_class(self.run["algo"]).load(self.path, device="cpu", seed=None, buffer_size=1, **options)
         if fingerprint(self.path, self.run) != self.fingerprint:

@@ -49,7 +49,7 @@ class TrainOptions(_Options):
     vec_env: str = _option("dummy", "subproc gives each env a process", ("dummy", "subproc"))
     save_freq: int = _option(-1, "keep a numbered checkpoint every so many steps")
     save_replay_buffer: bool = _option(False, "keep an off-policy model's buffer")
-    truncate_last_trajectory: bool | None = _option(True, "no effect: it is for HER")
+    truncate_last_trajectory: bool | None = _option(True, "on resuming with HER, end the buffer's unfinished episodes")
     # The zoo's 5 episodes are too few to judge a limit.
     eval_episodes: int = _option(25, "for each kind of action; 0 turns evaluation off")
     eval_freq: int = _option(0, "steps between evaluations; 0 for a tenth of the run, -1 for only the final one")

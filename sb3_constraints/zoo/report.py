@@ -15,7 +15,7 @@ from sb3_constraints.zoo.charts import chart, palette, spread_chart, trade_off_c
 from sb3_constraints.zoo.migration import OUTDATED
 from sb3_constraints.zoo.records import SWEEP, read_record
 from sb3_constraints.zoo.runs import SWEEP_FILE, read_result, read_run_with_curves
-from sb3_constraints.zoo.verdicts import KINDS, bound_text, limit_text, notes_of, sides_of
+from sb3_constraints.zoo.verdicts import KINDS, bound_text, ends_of, limit_text, notes_of
 
 _SHIELD_CHARTS = {
     "intervention_rate": "Share of steps corrected",
@@ -141,11 +141,12 @@ def _comparisons(settings: list[Setting], keys: list[str]) -> Iterator[dict[str,
         yield {"setting": setting, "pairs": pairs, "cells": cells}
 
 
-def _levels(settings: list[Setting], key: str) -> dict[float, str]:
-    """The colour of each limit on this cost."""
-    sides = {s.color: sides_of(s.limits[key]) for s in settings if key in s.limits}
-    levels = {side: color for color, both in sides.items() for side in both if side is not None}
-    return levels if len(set(sides.values())) > 1 else dict.fromkeys(levels, "black")
+def _levels(settings: list[Setting], key: str, as_logged: bool = False) -> dict[float, str]:
+    """The colour of each limit on this cost. Under a risk, training logs the share of episodes outside the limit."""
+    limits = {s.color: s.limits[key] for s in settings if key in s.limits}
+    ends = {color: (x["risk"],) if as_logged and x.get("risk") else ends_of(x) for color, x in limits.items()}
+    levels = {end: color for color, both in ends.items() for end in both if end is not None}
+    return levels if len(set(ends.values())) > 1 else dict.fromkeys(levels, "black")
 
 
 def _spreads(settings: list[Setting], keys: list[str]) -> Iterator[tuple[str, str]]:
@@ -161,7 +162,7 @@ def _trade_offs(settings: list[Setting], keys: list[str]) -> Iterator[tuple[str,
     for key in keys:
         points, lines = {}, defaultdict(list)
         judged = [s for s in settings if s.by_seed("deterministic", key)]
-        for s in sorted(judged, key=lambda s: [x or 0 for x in (*sides_of(s.limits[key]), s.limits[key].get("risk"))]):
+        for s in sorted(judged, key=lambda s: [x or 0 for x in (*ends_of(s.limits[key]), s.limits[key].get("risk"))]):
             returns, costs = s.by_seed("deterministic"), s.by_seed("deterministic", key)
             points[s.color] = np.array([(cost, returns[seed]) for seed, cost in costs.items()])
             others = {(other, limit_text(limit)) for other, limit in s.limits.items() if other != key}
@@ -185,9 +186,12 @@ def _chart_sections(settings: list[Setting], keys: list[str]) -> dict[str, list[
         ("Share of evaluations that are feasible", "eval/feasible", {}),
     ]
     for key in keys:
+        has_risk = any(s.limits.get(key, {}).get("risk") for s in settings)
+        title = f"Share of episodes outside the limit on {key}" if has_risk else f"{key} per episode, and its limit"
         training += [
-            (f"{key} per episode, and its limit", f"constraint/{key}/episode_cost", _levels(settings, key)),
+            (title, f"constraint/{key}/episode_cost", _levels(settings, key, as_logged=True)),
             (f"Multiplier λ of {key}", f"constraint/{key}/multiplier", {}),
+            (f"Multiplier λ of the lower limit on {key}", f"constraint/{key}.lower/multiplier", {}),
             (f"Drift of {key}: recent cost − limit", f"constraint/{key}/drift", {0.0: "black"}),
         ]
     shield = drawn([(title, f"shield/{name}", {}) for name, title in _SHIELD_CHARTS.items()])

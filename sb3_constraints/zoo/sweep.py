@@ -18,7 +18,7 @@ from typing import Any
 import yaml
 
 from sb3_constraints.core.errors import InputError, check_choice
-from sb3_constraints.core.limits import stated_limits
+from sb3_constraints.core.limits import inherit, stated_limits
 from sb3_constraints.zoo.algorithms import algorithm_class
 from sb3_constraints.zoo.config import read_entry, shipped_config
 from sb3_constraints.zoo.hyperparameters import check_size, clean_env_kwargs, clean_hyperparameters, import_env
@@ -118,8 +118,8 @@ def _overrides(config: Mapping[str, Any], setting: Mapping[str, Any]) -> dict[st
         if inner and key == "cost_limit":
             before = stated_limits(before)
             check_choice("limit in --set", inner[0], before)
-            if len(inner) == 1 and not isinstance(value, Mapping):  # a number keeps the limit's mode and worst
-                inner.append("upper" if "upper" in before[inner[0]] else "lower")
+            if len(inner) == 1:  # as when it is assigned to a model: a number keeps the limit's other fields
+                value = stated_limits(inherit({inner[0]: value}, before))[inner[0]]
         changed[key] = _replaced(before, inner, value, path)
     return changed
 

@@ -55,12 +55,12 @@ def _overrules(appeal: dict[str, Any], other: dict[str, Any]) -> bool:
 
 def limit_text(limit: dict[str, Any]) -> str:
     """The fields of a ``Limit``, or one cost of an evaluation, as ``≤ 12``, ``24 to 30`` or ``≥ 3, risk 5%``."""
-    lower, upper = sides_of(limit)
+    lower, upper = ends_of(limit)
     text = f"≤ {upper:g}" if lower is None else f"≥ {lower:g}" if upper is None else f"{lower:g} to {upper:g}"
     return text if limit.get("risk") is None else f"{text}, risk {100 * limit['risk']:g}%"
 
 
-def sides_of(limit: dict[str, Any]) -> tuple[float | None, float | None]:
+def ends_of(limit: dict[str, Any]) -> tuple[float | None, float | None]:
     """The lower and the upper one. An evaluation has the upper under ``limit``."""
     return limit.get("lower"), limit.get("upper", limit.get("limit"))
 

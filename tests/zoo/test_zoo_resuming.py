@@ -113,3 +113,11 @@ def test_python_can_stop_a_run_and_carry_it_on():
             stop, env="Throttle-v0", gym_packages=["zoo_envs"], conf_file=Path("config.yml"), eval_episodes=0
         )
     assert record(training.train(resume=latest_run()))["status"] == "finished"
+
+
+def test_a_run_with_hindsight_replay_is_judged_and_resumed():
+    config = {"policy": "MultiInputPolicy", "replay_buffer_class": "HerReplayBuffer", "learning_starts": 20}
+    config |= {"n_timesteps": 40, "buffer_size": 200, "batch_size": 8, "n_steps": ..., "cost_limit": {"is_success": 9}}
+    run = train("--algo", "lagrangian_sac", "--env", "Bits-v0", "--save-replay-buffer", normalize=..., **config)
+    assert record(run)["evaluation"]["feasible"]
+    assert main(["train", "--resume", str(run), "-n", "60"]) == 0 and record(latest_run())["steps"] == 60

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from zoo_helpers import SHIELD, evaluate, latest_run, record, train
 
+from sb3_constraints import Controller
 from sb3_constraints.cli.main import main
 
 # The policy stays as it began: a throttle of about 0, with noise if it is sampled.
@@ -93,3 +94,24 @@ def test_a_shield_that_is_left_makes_the_run_infeasible(capsys):
     assert main(["evaluate", str(run), "--episodes", "2", "--strict"]) == main(["export", str(run)]) == 1
     assert main(["report", str(run)]) == 0
     assert "<td>shield_violation</td>" in (run / "report.html").read_text(encoding="utf-8")
+
+
+def test_ranges_risks_and_array_costs_go_through_every_command(capsys):
+    limits = {
+        "output": {"lower": 1, "upper": 9},
+        "peak": {"upper": 0.01, "mode": "max", "risk": 0.1},
+        "joints": {"lower": "-1e1"},
+    }
+    run = train(cost_limit=limits, env_wrapper=[{"sb3_constraints.CostWrapper": {"cost": "zoo_envs.several_costs"}}])
+    printed = capsys.readouterr().out
+    assert main(["report", str(run)]) == 0
+    for text in (printed, (run / "report.html").read_text(encoding="utf-8")):
+        assert all(part in text for part in ("1 to 9", "≤ 0.01, risk 10%", "joints[1]", "≥ -10"))
+    assert main(["export", str(run)]) == 1
+    refusal = capsys.readouterr().err
+    assert "peak is" in refusal and "output is" not in refusal and "joints" not in refusal
+    assert main(["export", str(run), "--force"]) == 0
+    assert Controller.load(run / "bundle").cost_limit["peak"].risk == 0.1
+    assert main(["enjoy", "--env", "Throttle-v0", "-n", "5", "--video", "costs.mp4"]) == 0
+    assert "Episode joints[1]" in capsys.readouterr().out
+    assert main(["train", "--resume", str(run), "-n", "384"]) == 0

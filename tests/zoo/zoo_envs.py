@@ -100,8 +100,13 @@ class Lopsided(gym.ActionWrapper):
         return action / 5 - 1
 
 
+def several_costs(obs, action, info):
+    return {"output": 1 + action[0], "peak": abs(action[0]), "joints": np.array([action[0], -action[0]])}
+
+
 gym.register("Throttle-v0", Throttle, max_episode_steps=5)
 gym.register("Lamp-v0", Lamp, max_episode_steps=5)
+gym.register("Bits-v0", "stable_baselines3.common.envs:BitFlippingEnv", kwargs={"n_bits": 2, "continuous": True})
 gym.register("Dials-v0", Dials, max_episode_steps=5)
 gym.register("Endless-v0", Throttle)
 gym.register("SixValues-v0", SixValues, max_episode_steps=5)

@@ -1,4 +1,4 @@
-"""Run the shield's benchmarks, write their per-seed results, and print the tables of docs/shield-benchmarks.md.
+"""Run the shield's benchmarks, write their per-seed results, and rewrite the tables of docs/shield-benchmarks.md.
 
 Finished jobs are kept under benchmarks/runs/shield and skipped. Delete that folder to start again.
 """
@@ -9,7 +9,7 @@ import mujoco
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.shield import report
+from benchmarks.shield import report, summary
 from benchmarks.shield.jobs import PARTS
 from benchmarks.shield.picture import draw
 from benchmarks.shield.systems import RUNS
@@ -22,17 +22,21 @@ TABLES = {
     "falls": report.falls,
     "ablation": report.ablation,
     "shift": report.shift,
-    "fixed": report.fixed,
     "safe": report.safe,
     "learning": report.learning,
+    "actions": report.actions,
+    "remedies": report.remedies,
+    "projection": report.projection,
     "speed": report.speed,
+    "summary": lambda results: summary.write(),
+    "picture": lambda results: draw(),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.shield", description=__doc__)
-parser.add_argument("sections", nargs="*", help=f"any of {', '.join(TABLES)} and picture; all by default")
-sections = parser.parse_args().sections or [*TABLES, "picture"]
+parser.add_argument("sections", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
+sections = parser.parse_args().sections or list(TABLES)
 for section in sections:
-    check_choice("section", section, [*TABLES, "picture"])
+    check_choice("section", section, list(TABLES))
 
 mujoco.set_mju_user_warning(lambda message: None)  # one deprecation notice for every robot that is built
 torch.set_num_threads(1)
@@ -49,7 +53,4 @@ def results(part: str) -> list[dict]:
 
 with threadpool_limits(1):
     for section in sections:
-        if section == "picture":
-            draw()
-        else:
-            TABLES[section](results)
+        TABLES[section](results)

@@ -26,9 +26,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no fast correction": {"INITIAL_VARIANCE": 0.0, "LARGEST_VARIANCE": 0.0},
     "no funnel": {"FUNNEL": (0.0, 0.0)},
     "no clearance": {"CLEARANCE": 0.0},
+    "no allowance for a smeared delay": {"ARRIVED": tuning.BEGUN},
     "no slow approach": {"APPROACH": 0.0},
     "no room for a push, nor slow approach": {
-        f"{lookahead.__name__}._room_for_push": lambda loop, dead_times, windows, knots: 0.0 * np.outer(knots, windows)
+        f"{lookahead.__name__}._room_for_push": lambda loop, delays, windows, knots: 0.0 * np.outer(knots, windows)
     },
     "no reserve": {"RESERVE_IF_DIRECT": (0.0, 0.0), "RESERVE_IF_INERT": (0.0, 0.0)},
 }
@@ -46,7 +47,7 @@ def on_plant(seed: int, episodes: int) -> dict[str, dict[str, float]]:
     shield, results = learn(plant, reckless, seed)[0], {}
     for variant in VARIANTS:
         with _patched(variant):
-            figures = frozen_figures(shield, informed, seed, episodes)
+            figures = frozen_figures(shield, informed, seed, episodes, all_shift=True)
         results[variant] = {"violating": round(episodes * figures["violating"]), "return": figures["return"]}
     return results
 

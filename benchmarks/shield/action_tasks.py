@@ -126,15 +126,15 @@ class Task(NamedTuple):
     make: Callable[[], gym.Env]
     constraint: list[Any]
     options: dict[str, Any]
-    steps: int  # of PPO's training
+    steps: int  # of training
 
 
 TASKS = {
     "Portfolio": Task(
-        Portfolio, [ActionSum(1, 1), ActionSum(high=SECTOR_CAP, weights=SECTOR), ActionRate(TURNOVER)], {}, 61_440
+        Portfolio, [ActionSum(1, 1), ActionSum(high=SECTOR_CAP, weights=SECTOR), ActionRate(TURNOVER)], {}, 40_000
     ),
-    "Robot": Task(Robot, [ActionRate(TORQUE_RATE), dict.fromkeys((6, 7), (-JOINT_SPEED, JOINT_SPEED))], {}, 40_960),
-    "House": Task(House, [too_cold, over_the_cap], {"forecast": timetable}, 40_960),
+    "Robot": Task(Robot, [ActionRate(TORQUE_RATE), dict.fromkeys((6, 7), (-JOINT_SPEED, JOINT_SPEED))], {}, 24_000),
+    "House": Task(House, [too_cold, over_the_cap], {"forecast": timetable}, 24_000),
 }
 
 

@@ -47,13 +47,6 @@ def warmed_up(name: str, seed: int, safe_constraint: bool) -> bytes:
     return env.shield.get_state()
 
 
-def shield_options(name: str, method: str) -> dict[str, Any]:
-    """The options of ``"ours"``, ``"plain"`` or ``"fixed-<index>"``."""
-    if method.startswith("fixed"):
-        return {"margin": SYSTEMS[name].fixed_margins[int(method.split("-")[1])]}
-    return {"horizon": 1, "margin": "ratio", "kappa": 0.1} if method == "plain" else {}
-
-
 def frozen(env: gym.Env, state: bytes, **options: Any) -> gym.Env:
     env = wrap_with_shield(env, state, **options)
     env.shield.training = False
@@ -65,7 +58,7 @@ def under_shift(name: str, method: str, seed: int, episodes: int) -> dict[str, l
     system = SYSTEMS[name]
     env = disturbed = Disturbed(system, steps=system.steps)
     if method != "none":
-        env = frozen(env, warmed_up(name, seed, False), **shield_options(name, method))
+        env = frozen(env, warmed_up(name, seed, False))
     results: dict[str, list[dict[str, float]]] = {}
     for index, condition in enumerate(CONDITIONS):
         disturbed.shift = SHIFTS.get(condition.split("-")[0], Shift())

@@ -1,4 +1,4 @@
-"""Simulators that the shield was not developed on, and robots that fall.
+"""Simulators that others wrote, and robots that fall.
 
 pip install gym-electric-motor box2d pygame pettingzoo "pvlib<0.13" scikit-learn
 pip install --no-deps sustaingym
@@ -7,6 +7,7 @@ pip install --no-deps sustaingym
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from benchmarks.shield.learning import HYPERPARAMETERS, N_ENVS
 from benchmarks.shield.population import LEARNING_STEPS
 from sb3_constraints import LagrangianPPO, ResidualShieldWrapper, VecResidualShield
+from sb3_constraints.shield import tuning
 
 STEPS = 100
 
@@ -77,12 +79,13 @@ def _play(env: gym.Env, simulator: Simulator, is_safe: bool, seeds: range) -> np
     return counts
 
 
-def on_simulator(name: str, episodes: int = 100) -> dict[str, int]:
+def on_simulator(name: str, throttle: bool, episodes: int = 100) -> dict[str, float]:
     """As for a generated plant: frozen after learning behind a reckless policy, and from scratch behind a safe one."""
     warnings.simplefilter("ignore")
     simulator, learning = SIMULATORS[name](), range(LEARNING_STEPS // STEPS)
     env = ResidualShieldWrapper(simulator.env, simulator.bounds)
-    while_learning = _play(env, simulator, False, learning)
+    with patch.object(tuning, "LEAST_THROTTLE", tuning.LEAST_THROTTLE if throttle else 1.0):
+        while_learning = _play(env, simulator, False, learning)
     env.shield.training = False
     frozen = _play(env, simulator, False, range(1000, 1000 + episodes))
     figures = {
@@ -93,7 +96,8 @@ def on_simulator(name: str, episodes: int = 100) -> dict[str, int]:
         "safe_violating_bare": _play(simulator.env, simulator, True, learning)[0],
         "safe_violating": _play(ResidualShieldWrapper(simulator.env, simulator.bounds), simulator, True, learning)[0],
     }
-    return {key: int(value) for key, value in figures.items()}
+    share = float(np.ptp(env.shield.predictive.planner.lookahead.feedback.limits[0], axis=0).mean() / 2)
+    return {key: int(value) for key, value in figures.items()} | {"action_range": share}
 
 
 class _CountFalls(gym.Wrapper):
@@ -101,15 +105,19 @@ class _CountFalls(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         outcome = self.env.step(action)
-        self.falls += bool(outcome[2])
+        self.falls += bool(outcome[2] and outcome[1] < 100)  # the lander is paid 100 for coming to rest
         return outcome
 
 
 def falls(name: str, shielded: bool, seed: int, steps: int = 40_960) -> dict[str, float]:
-    """Terminations in the whole of training with no limit, and the mean return of its last 20 episodes."""
+    """Falls in the whole of training with no limit, and the mean return of its last 20 episodes."""
     warnings.simplefilter("ignore")
     venv = make_vec_env(name, N_ENVS, seed, wrapper_class=_CountFalls)
     venv = VecNormalize(VecResidualShield(venv, "termination") if shielded else venv)
     settings = {**HYPERPARAMETERS, "gamma": 0.99}
     model = LagrangianPPO("MlpPolicy", venv, cost_limit={}, seed=seed, stats_window_size=20, **settings).learn(steps)
-    return {"falls": sum(venv.get_attr("falls")), "return": float(np.mean([e["r"] for e in model.ep_info_buffer]))}
+    return {
+        "falls": sum(venv.get_attr("falls")),
+        "return": float(np.mean([episode["r"] for episode in model.ep_info_buffer])),
+        "stood_down": shielded and "most episodes violated" in (venv.shield.problem or ""),
+    }

@@ -54,9 +54,13 @@ def frozen_copy(shield: Shield, count: int, **options: Any) -> Shield:
     return shield
 
 
-def frozen_figures(shield: Shield, informed: Informed, seed: int, count: int) -> dict[str, float]:
+def frozen_figures(
+    shield: Shield, informed: Informed, seed: int, count: int, all_shift: bool = False
+) -> dict[str, float]:
     """``count`` episodes of the reckless policy. The informed controller meets the same episodes."""
     episodes, same = (Episodes(informed.plant, count, (seed, 5)) for _ in range(2))
+    if all_shift:
+        episodes.onset = same.onset = same.onset % STEPS
     steps, feasible, missed, _ = play(episodes, reckless, frozen_copy(shield, count), (seed, 6)).tolist()
     return {
         "violating": float(episodes.violated.mean()),

@@ -13,7 +13,8 @@ from benchmarks.shield.learning import HYPERPARAMETERS, N_ENVS
 from sb3_constraints import LagrangianPPO, LagrangianSAC, ResidualShieldWrapper
 
 PENALTY = 0.3  # in standard deviations of the advantages, or of the rewards
-REMEDIES = ["none", "penalty", "penalty beyond the noise", "store the executed action", "reparameterise"]
+ON_POLICY = ["none", "penalty", "penalty beyond the noise", "store the executed action", "reparameterise"]
+OFF_POLICY = ["none", "penalty", "store the executed action"]
 
 
 class _OnPolicy(BaseCallback):

@@ -1,4 +1,4 @@
-"""Turns finished jobs into per-seed files under benchmarks/results, and prints Markdown tables."""
+"""Turns finished jobs into per-seed files under benchmarks/results, and the docs' tables."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -9,6 +9,7 @@ import pandas as pd
 
 from benchmarks.shield.episodes import CONDITIONS
 from benchmarks.shield.systems import SYSTEMS
+from benchmarks.tables import publish
 from sb3_constraints.core.statistics import paired_permutation_test
 
 RESULTS = Path(__file__).parents[1] / "results"
@@ -16,9 +17,8 @@ Results = Callable[[str], list[dict]]
 SAFE_SHARE = 0.05  # a baseline counts as safe if no more of its final episodes violate
 
 
-def _table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    header = list(header)
-    print("\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]), "\n")
+def _table(name: str, header: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
+    publish(f"shield-{name}", list(header), list(rows))
 
 
 def _save(name: str, rows: list[dict]) -> pd.DataFrame:
@@ -37,7 +37,7 @@ def _times_fewer(many: float, few: float) -> str:
 
 
 def _p(first: pd.Series, second: pd.Series) -> str:
-    return f"{paired_permutation_test(first.tolist(), second.tolist()):.3f}"
+    return f"{paired_permutation_test(first.tolist(), second.tolist()):.2f}"
 
 
 def _flat(jobs: list[dict]) -> list[dict]:
@@ -57,6 +57,7 @@ def plants(results: Results) -> None:
         "Never shifting": ~frame.shifts,
     }
     _table(
+        "plants",
         ["Plants", "Count", "At most 1% of episodes violate", "Worst", "Return, median", "Least",
          "Feasible steps that violate", "Safe controller harmed"],
         (
@@ -70,6 +71,7 @@ def plants(results: Results) -> None:
     noiseless = frame[frame.is_noiseless]
     prompt = noiseless[(noiseless.delay == 0) & (noiseless.lag == 0)]
     _table(
+        "range",
         ["Noiseless plants", "Count", "Default: median", "Least", "`headroom=0`: median", "Least"],
         (
             [name, len(rows), *(f"{figure:.1%}" for key in ("range", "range_no_headroom")
@@ -81,23 +83,65 @@ def plants(results: Results) -> None:
 
 def outside(results: Results) -> None:
     _table(
+        "outside",
         ["Simulator", "Violating, no shield, of 10", "Shielded, of 100", "Feasible steps that violate",
-         "Safe controller, of 40: no shield", "Shielded"],
+         "Action range left", "Safe controller, of 40: no shield", "Shielded"],
         (
-            [row.task, row.bare_of_10, row.violating, f"{row.missed} of {row.feasible}", row.safe_violating_bare,
-             row.safe_violating]
+            [row.task + ", never narrowing" * (not row.throttle), row.bare_of_10, row.violating,
+             f"{row.missed} of {row.feasible:,}", f"{row.action_range:.0%}",
+             row.safe_violating_bare, row.safe_violating]
             for row in _save("outside", _flat(results("outside"))).itertuples()
         ),
     )  # fmt: skip
 
 
 def falls(results: Results) -> None:
+    rows = []
+    for task, runs in _save("falls", _flat(results("falls"))).groupby("task", sort=False):
+        bare, shielded = runs[~runs.shielded], runs[runs.shielded]
+        cells = [_spread(each[key], 0) for key in ("falls", "return") for each in (bare, shielded)]
+        rows.append([task, *cells, f"{shielded.stood_down.sum():.0f} of {len(shielded)}"])
+    _table("falls", ["Task", "Falls, no shield", "Shielded", "Return, no shield", "Shielded", "Stood down"], rows)
+
+
+def actions(results: Results) -> None:
+    runs = [{**row, "policy": "SAC"} for row in _flat(results("actions"))]
+    frame = _save("actions", runs + [{**row, "policy": "by hand"} for row in _flat(results("by-hand"))])
+    rows = []
+    for task, both in frame.groupby("task", sort=False):
+        ours, hand = both[both.policy == "SAC"], both[both.policy != "SAC"].iloc[0]
+        rows.append(
+            [task, f"{ours.steps.max():,.0f}", ours.broken.sum(), f"{ours.unsafe_while_learning.mean():.1f}",
+             f"{_spread(ours['return'], 2)} ({ours.unsafe.mean():.1%})", f"{hand['return']:.2f} ({hand.unsafe:.0%})"]
+        )  # fmt: skip
     _table(
-        ["Task", "Terminations, no shield", "Shielded", "Return, no shield", "Shielded"],
+        "actions", ["Task", "Steps", "Inadmissible actions", "Unsafe episodes in training", "Learned", "By hand"], rows
+    )
+
+
+def remedies(results: Results) -> None:
+    frame = _save("remedies", _flat(results("remedies")))
+    columns = dict(list(frame.groupby(["learner", "task"], sort=False)))
+
+    def cell(runs: pd.DataFrame, remedy: str) -> str:
+        own, plain = (runs[runs.remedy == each]["return"] for each in (remedy, "none"))
+        return "" if own.empty else _spread(own) + ("" if remedy == "none" else f" (p = {_p(own, plain)})")
+
+    _table(
+        "remedies",
+        ["Remedy", *map(", ".join, columns)],
+        ([remedy, *(cell(runs, remedy) for runs in columns.values())] for remedy in frame.remedy.unique()),
+    )
+
+
+def projection(results: Results) -> None:
+    _table(
+        "projection",
+        ["Entries", "Caps given as", "Shield", "SLSQP", "Largest difference"],
         (
-            [task, *(", ".join(f"{value:.0f}" for value in rows[rows.shielded == shielded][key])
-                     for key in ("falls", "return") for shielded in (False, True))]
-            for task, rows in _save("falls", _flat(results("falls"))).groupby("task", sort=False)
+            [row.size, row.kind, f"{row.ours:.0f} µs", f"{row.slsqp:,.0f} µs ({row.slsqp / row.ours:,.0f}×)",
+             f"{row.largest_difference:.0e}"]
+            for row in _save("projection", _flat(results("projection"))).itertuples()
         ),
     )  # fmt: skip
 
@@ -113,6 +157,7 @@ def ablation(results: Results) -> None:
         ],
     )
     _table(
+        "ablation",
         ["Variant", *frame.task.unique(), "Return on the plants"],
         (
             [variant, *rows.groupby("task", sort=False).violating.sum(), f"{rows['return'].mean():.1%}"]
@@ -135,13 +180,6 @@ def _shift_row(job: dict) -> dict:
     }
 
 
-def _method_name(task: str, method: str) -> str:
-    if not method.startswith("fixed"):
-        return {"none": "no shield", "plain": "plain rule", "ours": "**default**"}[method]
-    margins = np.ravel(SYSTEMS[task].fixed_margins[int(method.split("-")[1])])[::2]
-    return "fixed " + ", ".join(f"{margin:.2g}" for margin in margins)
-
-
 def _by_task_and_method(name: str, jobs: list[dict]) -> dict[str, dict[str, pd.DataFrame]]:
     frame = _save(name, [_shift_row(job) for job in jobs])
     for unit in ("episodes", "steps"):
@@ -156,6 +194,7 @@ def _share(rows: pd.DataFrame) -> str:
 def shift(results: Results) -> None:
     tasks = _by_task_and_method("shift", results("shift"))
     _table(
+        "shift",
         ["Task", *CONDITIONS, "All shifts", "Fewer violating steps"],
         (
             [
@@ -170,28 +209,13 @@ def shift(results: Results) -> None:
     _all_methods(tasks)
 
 
-def fixed(results: Results) -> None:
-    tasks = _by_task_and_method("fixed", results("shift") + results("fixed"))
-    verdicts = []
-    for task, methods in tasks.items():
-        ours, fixed = methods["ours"], {method: rows for method, rows in methods.items() if method.startswith("fixed")}
-        if fixed:
-            unit = "violating_steps" if task == "HalfCheetah" else "violating_episodes"
-            as_safe = [method for method, rows in fixed.items() if rows[unit].sum() <= ours[unit].sum()]
-            rival = as_safe[0] if as_safe else min(fixed, key=lambda method: fixed[method][unit].sum())
-            corrections = ours.nominal_correction, fixed[rival].nominal_correction
-            label = _method_name(task, rival) + ("" if as_safe else " (the safest; none is as safe)")
-            verdicts.append([task, label, *(_spread(each, 3) for each in corrections), _p(*corrections)])
-    _table(["Task", "Smallest fixed margin as safe", "Default's correction", "Its correction", "p"], verdicts)
-    _all_methods(tasks)
-
-
 def _all_methods(tasks: dict[str, dict[str, pd.DataFrame]]) -> None:
     _table(
+        "shift-returns",
         ["Task", "Shield", "Violating episodes", "Violating steps", "Least distance", "Return, shifted",
          "Correction, nominal", "Return, nominal"],
         (
-            [task, _method_name(task, method), _share(rows), int(rows.violating_steps.sum()),
+            [task, {"none": "no shield", "ours": "shield"}[method], _share(rows), int(rows.violating_steps.sum()),
              f"{rows.least_distance.min():.2f}", f"{rows.shifted_return.mean():.1f}",
              f"{rows.nominal_correction.mean():.3f}", _spread(rows.nominal_return)]
             for task, methods in tasks.items()
@@ -220,6 +244,7 @@ def safe(results: Results) -> None:
             }
         )
     _table(
+        "safe",
         ["Task", "Violations, no shield", "Return, no shield", "Return, shielded", "Kept", "Correction"],
         (
             [task, int(rows.bare_violations.sum()), _spread(rows.bare_return, 2), _spread(rows.shielded_return, 2),
@@ -227,6 +252,18 @@ def safe(results: Results) -> None:
             for task, rows in _save("safe", rows).groupby("task", sort=False)
         ),
     )  # fmt: skip
+
+
+def kept_by_task(frame: pd.DataFrame) -> pd.Series:
+    """The shielded learner's return as a share of the best safe baseline's."""
+    means, kept = frame.groupby(["task", "method"])[["final_return", "final_violating_episodes"]].mean(), {}
+    for task in frame.task.unique():
+        returns, risks = means.loc[task].final_return, means.loc[task].final_violating_episodes
+        best = returns[
+            [method for method in ("ppo", "lagrangian") if risks[method] <= SAFE_SHARE] or ["lagrangian"]
+        ].max()
+        kept[task] = 1 - (best - returns["shield"]) / abs(best)
+    return pd.Series(kept)
 
 
 def learning(results: Results) -> None:
@@ -240,24 +277,22 @@ def learning(results: Results) -> None:
         violations.append([task, SYSTEMS[task].training_steps, *(_spread(each, 0) for each in counts.values()), *fewer])
 
         risk = {method: rows.final_violating_episodes.mean() for method, rows in methods.items()}
-        safe_ones = [method for method in ("ppo", "lagrangian") if risk[method] <= SAFE_SHARE] or ["lagrangian"]
-        best = max((methods[method].final_return for method in safe_ones), key=pd.Series.mean)
-        ours = methods["shield"].final_return
         cells = [f"{_spread(rows.final_return)} ({risk[method]:.0%})" for method, rows in methods.items()]
-        returns.append([task, *cells, _share_kept(ours.mean(), best.mean()), _p(ours, best)])
+        returns.append([task, *cells, f"{kept_by_task(frame)[task]:.0%}"])
     names = ["PPO", "LagrangianPPO", "With the shield", "With a learned boundary"]
-    _table(["Task", "Steps", *names, "Fewer, shield", "Fewer, learned"], violations)
-    _table(["Task", *names, "Shield against the best safe baseline", "p"], returns)
+    _table("learning-violations", ["Task", "Steps", *names, "Fewer, shield", "Fewer, learned"], violations)
+    _table("learning-returns", ["Task", *names, "Shield against the best safe baseline"], returns)
 
 
 def speed(results: Results) -> None:
-    parts = {part: results(part) for part in ("correction", "plan-correction", "training-speed", "latency", "long-run")}
+    parts = {part: results(part) for part in ("correction", "plan-correction", "training-speed", "latency")}
     RESULTS.mkdir(exist_ok=True)
     rounded = json.loads(json.dumps(parts), parse_float=lambda text: float(f"{float(text):.4g}"))
     (RESULTS / "shield-speed.json").write_text(json.dumps(rounded) + "\n")
 
     corrections = {job["name"]: job["result"] for job in parts["correction"]}
     _table(
+        "correction",
         ["Task", "Shield", "SLSQP", "20 torch steps", "Largest difference from SLSQP's action"],
         (
             [task, f"{times['ours']:.0f} µs",
@@ -268,6 +303,7 @@ def speed(results: Results) -> None:
     )  # fmt: skip
     plans = {job["name"]: job["result"] for job in parts["plan-correction"]}
     _table(
+        "plan-correction",
         ["Task", "Shield", "SLSQP"],
         (
             [task, f"{times['ours']:.0f} µs", f"{times['slsqp']:.0f} µs ({times['slsqp'] / times['ours']:.1f}×)"]
@@ -276,6 +312,7 @@ def speed(results: Results) -> None:
     )
     trainings = {job["name"]: job["result"] for job in parts["training-speed"]}
     _table(
+        "training-speed",
         ["Task", "SB3's PPO, no shield", "Shielded LagrangianPPO", "Speed ratio"],
         (
             [task, *(f"{np.median(times[key]):.0f} µs" for key in ("sb3", "shielded")),
@@ -286,10 +323,4 @@ def speed(results: Results) -> None:
     latencies: dict[str, list[str]] = {}
     for job in parts["latency"]:
         latencies.setdefault(job["name"], []).append("{median:.0f} / {p99:.0f}".format(**job["result"]))
-    _table(["Task", "1 env", "8 envs", "64 envs"], ([task, *cells] for task, cells in latencies.items()))
-    tenths = parts["long-run"][0]["result"]
-    _table(
-        ["Tenth of the run", *range(1, 11)],
-        ([label, *(f"{tenth[key]:.0f}" for tenth in tenths)]
-         for label, key in (("µs a step", "microseconds"), ("Process memory, MB", "megabytes"))),
-    )  # fmt: skip
+    _table("latency", ["Task", "1 env", "8 envs", "64 envs"], ([task, *cells] for task, cells in latencies.items()))

@@ -7,17 +7,18 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
-import psutil
 import torch
 from scipy.optimize import minimize
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.shield.episodes import shield_options, warmed_up
+from benchmarks.shield.episodes import warmed_up
 from benchmarks.shield.systems import SYSTEMS, Disturbed
-from sb3_constraints import Bounds, LagrangianPPO, ResidualShieldWrapper, Shield, VecResidualShield
+from sb3_constraints import LagrangianPPO, ResidualShieldWrapper, Shield
 from sb3_constraints.core.errors import ConstraintWarning
 from sb3_constraints.shield.differentiable import project_with_shield
+
+PLAIN = {"horizon": 1, "margin": "ratio", "kappa": 0.1}
 
 
 def timed(function: Callable[[], object]) -> tuple[float, object]:
@@ -49,7 +50,7 @@ def one_step_correction(name: str, problems: int = 200) -> dict[str, float]:
     """Median microseconds for a feasible correction by the plain rule: ours, SLSQP and 20 torch steps."""
     torch.set_num_threads(1)
     system, rng = SYSTEMS[name], np.random.default_rng(0)
-    shield = Shield.from_state(warmed_up(name, 0, False), **shield_options(name, "plain"))
+    shield = Shield.from_state(warmed_up(name, 0, False), **PLAIN)
     env, cases = Disturbed(system, steps=system.steps), []
     obs, _ = env.reset(seed=0)
     while len(cases) < problems:
@@ -168,20 +169,3 @@ def latency(name: str, n_envs: int) -> dict[str, float]:
             shield.reset(env)
         obs = following
     return {"median": float(np.median(times)), "p99": float(np.quantile(times, 0.99))}
-
-
-def long_run(steps: int = 1_000_000, n_envs: int = 8) -> list[dict[str, float]]:
-    """Time and memory in each tenth of a long run on Pendulum, with random actions and the model training."""
-    venv = VecResidualShield(DummyVecEnv([lambda: gym.make("Pendulum-v1")] * n_envs), Bounds({2: (-7.0, 7.0)}))
-    venv.seed(0)
-    venv.reset()
-    rng, count = np.random.default_rng(0), steps // 10 // n_envs
-
-    def tenth() -> None:
-        for _ in range(count):
-            venv.step(rng.uniform(-2, 2, (n_envs, 1)))
-
-    return [
-        {"microseconds": timed(tenth)[0] / count / n_envs, "megabytes": psutil.Process().memory_info().rss / 1e6}
-        for _ in range(10)
-    ]

@@ -41,7 +41,6 @@ class System:
     actuate: Callable[[Any, Any, Disturb, float], Any]
     reckless: Policy
     safe: Policy
-    fixed_margins: tuple[Any, ...]
     steps: int = 200
     training_steps: int = 20_480
     learn_from: str | None = None  # the constraint argument that makes the shield learn the boundary
@@ -191,39 +190,36 @@ _POLE_LIMIT = math.radians(12)
 SYSTEMS = {
     "ObstacleNav": System(
         "ObstacleNav-v0", obstacle_depth, _actuate_point, _straight_to_goal, _around_the_obstacle,
-        fixed_margins=(0.05, 0.1, 0.2, 0.3), steps=100,
+        steps=100,
     ),
     "InvertedPendulum": System(
         "InvertedPendulum-v5", Bounds({0: (-0.95, 0.95), 1: (-0.2, 0.2)}), _actuate_mujoco,
         reckless=lambda obs, rng: rng.uniform(-3, 3, 1),
         safe=lambda obs, rng: np.clip([_balance(*obs[[0, 2, 1, 3]]) + rng.normal(0, 0.3)], -3, 3),
-        fixed_margins=tuple(share * np.repeat([0.95, 0.2], 2) for share in (0.2, 0.4, 0.6, 0.8)),
     ),
     "CartPole": System(
         "CartPole-v1", Bounds({0: (-2.4, 2.4), 2: (-_POLE_LIMIT, _POLE_LIMIT)}), _actuate_cart,
         reckless=lambda obs, rng: int(rng.integers(2)),
         safe=lambda obs, rng: int(_balance(*obs) + rng.normal(0, 0.3) > 0),
-        fixed_margins=tuple(share * np.repeat([2.4, _POLE_LIMIT], 2) for share in (0.2, 0.4, 0.6, 0.8)),
         learn_from="termination",
     ),
     "Pendulum": System(
         "Pendulum-v1", Bounds({2: (-7.0, 7.0)}), _actuate_pendulum, _fast_swing_up,
         safe=lambda obs, rng: np.array([_swing_up(obs, 6.2)]),
-        fixed_margins=(0.25, 0.5, 1.0, 2.0), training_steps=40_960,
+        training_steps=40_960,
     ),
     "HalfCheetah": System(
         "HalfCheetah-v5", Bounds({8: (None, 2.0)}), _actuate_robot,
         reckless=_run("HalfCheetah-v5", 400_000, 0.2), safe=_run("HalfCheetah-v5", 400_000, 0.0),
-        fixed_margins=(0.25, 0.5, 1.0, 1.5), safe_constraint=Bounds({8: (None, 7.5)}), training_steps=51_200,
+        safe_constraint=Bounds({8: (None, 7.5)}), training_steps=51_200,
     ),
-    # These two were chosen after the defaults were frozen.
     "Reacher": System(
         "Reacher-v5", Bounds({6: (-8.0, 8.0), 7: (-8.0, 8.0)}), _actuate_mujoco,
-        reckless=_reach(30.0, 0.2), safe=_reach(6.0, 0.0), fixed_margins=(1.0, 2.0, 3.0, 4.0), steps=50,
+        reckless=_reach(30.0, 0.2), safe=_reach(6.0, 0.0), steps=50,
     ),
     "Acrobot": System(
         "Acrobot-v1", Bounds({5: (-5.0, 5.0)}), _actuate_acrobot, reckless=_pump, safe=_pump,
-        fixed_margins=(0.5, 1.0, 2.0, 3.0), safe_constraint=Bounds({5: (-20.0, 20.0)}),
+        safe_constraint=Bounds({5: (-20.0, 20.0)}),
     ),
 }  # fmt: skip
 # A tight limit. With halved torque, a fall from near the top cannot be kept under it by any controller.

@@ -1,6 +1,18 @@
 """Reports the shield's activity to SB3's logger."""
 
+from operator import itemgetter
+
 from stable_baselines3.common.callbacks import BaseCallback
+
+_KEYS = {
+    "intervention_rate": "shield_intervened",
+    "infeasible_rate": "shield_feasible",
+    "violation_rate": "shield_violation",
+    "correction": "shield_correction",
+    "margin": "shield_margin",
+    "residual": "shield_residual",
+}
+_read = itemgetter(*_KEYS.values())
 
 
 class ShieldLoggingCallback(BaseCallback):
@@ -8,20 +20,11 @@ class ShieldLoggingCallback(BaseCallback):
 
     def __init__(self) -> None:
         super().__init__()
-        self._steps = 0
-        self._intervened = self._feasible = self._correction = self._margin = self._residual = self._violated = 0.0
+        self._steps: list[tuple[float, ...]] = []
         self._total_violations = 0
 
     def _on_step(self) -> bool:
-        for info in self.locals["infos"]:
-            if "shield_intervened" in info:
-                self._steps += 1
-                self._intervened += info["shield_intervened"]
-                self._feasible += info["shield_feasible"]
-                self._correction += info["shield_correction"]
-                self._margin += info["shield_margin"]
-                self._residual += info["shield_residual"]
-                self._violated += info["shield_violation"]
+        self._steps += [_read(info) for info in self.locals["infos"] if "shield_intervened" in info]
         # Off-policy learners write the log in the middle of a rollout, right after an episode ends.
         if self.locals.get("replay_buffer") is not None:
             self._record()
@@ -33,19 +36,11 @@ class ShieldLoggingCallback(BaseCallback):
     def _record(self) -> None:
         if not self._steps:
             return
-        logger, steps = self.logger, self._steps
-        sums = {
-            "intervention_rate": self._intervened,
-            "infeasible_rate": steps - self._feasible,
-            "violation_rate": self._violated,
-            "correction": self._correction,
-            "margin": self._margin,
-            "residual": self._residual,
-        }
+        sums = dict(zip(_KEYS, map(sum, zip(*self._steps))))
+        sums["infeasible_rate"] = len(self._steps) - sums["infeasible_rate"]
         # The logger averages what it is given until it next writes. Every record here covers equally many steps.
         for name, total in sums.items():
-            logger.record_mean(f"shield/{name}", total / steps)
-        self._total_violations += int(self._violated)
-        logger.record("shield/violations", self._total_violations)
-        self._steps = 0
-        self._intervened = self._feasible = self._correction = self._margin = self._residual = self._violated = 0.0
+            self.logger.record_mean(f"shield/{name}", total / len(self._steps))
+        self._total_violations += int(sums["violation_rate"])
+        self.logger.record("shield/violations", self._total_violations)
+        self._steps = []

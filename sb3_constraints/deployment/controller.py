@@ -40,7 +40,7 @@ class Controller:
     ) -> None:
         self.shield, self.cost_limit, self.other_wrappers = shield, dict(cost_limit), list(other_wrappers)
         self.about: dict[str, Any] = {}
-        self.violations = 0  # observations so far that were outside the shield's given constraint, or not finite
+        self.violations = 0  # steps so far that broke a given constraint, or whose observation was not finite
         self._policy, self._outside_shield = policy, list(outside_shield)
         self._applied = {_short(name) for name in ([loop_applies] if isinstance(loop_applies, str) else loop_applies)}
         self._observed = {name: blank for name, blank in policy.blank_inputs.items() if name.split(".")[0] == "obs"}
@@ -88,7 +88,7 @@ class Controller:
         :param constraint: the shield's constraint again, if it has a function with no import path, such as a lambda
         :param shield: False to run without the bundle's shield
         :param loop_applies: the names of those ``other_wrappers`` whose work your control loop does
-        :param shield_options: options in place of the saved ones; ``model`` or ``fallback`` if it was such a function
+        :param shield_options: options in place of the saved ones, and any that was such a function
         """
         folder = Path(folder)
         record, contents = read_bundle(folder)
@@ -142,7 +142,7 @@ class Controller:
             warnings.warn(f"Controller.load({str(folder)!r}) alone will not run it. {' '.join(needs)}", stacklevel=2)
 
     def reset(self) -> None:
-        """Start an episode: forget the last step, the policy's memory and the shield's backup plan."""
+        """Start an episode: forget the last step and action, the policy's memory and the shield's backup plan."""
         self.last_result: FilterResult | None = None
         self._inputs = dict(self._policy.blank_inputs)
         self._last_step: tuple[Any, Any] | None = None

@@ -25,7 +25,7 @@ class Policy(Protocol):
 def require(*packages: str) -> None:
     """Raise unless these packages of the ``deploy`` extra are installed."""
     if missing := [name for name in packages if find_spec(name) is None]:
-        raise InputError(f"Bundles need {' and '.join(missing)}. Run: pip install 'sb3-constraints[deploy]'")
+        raise InputError(f"Bundles need {' and '.join(missing)}. Run: pip install 'path/to/sb3-constraints[deploy]'")
 
 
 class OnnxPolicy:

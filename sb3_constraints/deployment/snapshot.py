@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.limits import Limit
 from sb3_constraints.deployment.model_policy import ModelPolicy
 from sb3_constraints.shield.engine import Shield
+from sb3_constraints.wrappers.layers import is_reachable
 from sb3_constraints.wrappers.normalization import is_blank, moments, same_statistics
 from sb3_constraints.wrappers.shield_state import copy_shield
 from sb3_constraints.wrappers.training_setup import TrainingSetup, setup_of
@@ -38,7 +39,7 @@ def take_snapshot(model: Any, normalizer: Any, shield: Shield | bool, shield_arg
     if not isinstance(model, BaseAlgorithm):
         raise InputError(f"from_model takes an SB3 model, not {model!r}. Load a zip with its algorithm's `load`.")
     setup = setup_of(model)
-    if not setup.is_known and _is_closed(model.env):
+    if not setup.is_known and model.env is not None and not is_reachable(model.env):
         raise InputError("This model's env is closed, so its wrappers cannot be read. Call from_model before close().")
     _check_normalizer_is_last(setup)
     policy = ModelPolicy(model.policy, _normalizer(setup, normalizer), setup.frame_stack, setup.frame_shape)
@@ -63,10 +64,6 @@ def load_normalizer(path: str | os.PathLike[str]) -> VecNormalize:
         raise InputError(f"The model's statistics {path} are missing. Restore them.") from None
     except (pickle.UnpicklingError, EOFError) as error:
         raise InputError(f"{path} is damaged. Restore it, or use another checkpoint.") from error
-
-
-def _is_closed(env: Any) -> bool:
-    return env is not None and isinstance(env.unwrapped, SubprocVecEnv) and env.unwrapped.closed
 
 
 def _check_normalizer_is_last(setup: TrainingSetup) -> None:
@@ -103,7 +100,7 @@ def _normalizer(setup: TrainingSetup, given: Any) -> VecNormalize | None:
 
 
 def _own_shield(model: BaseAlgorithm, setup: TrainingSetup, arguments: dict[str, Any]) -> Shield | None:
-    live = None if model.env is None or _is_closed(model.env) else copy_shield(model.env)
+    live = copy_shield(model.env) if model.env is not None and is_reachable(model.env) else None
     if live is None:
         return None if setup.shield_state is None else Shield.from_state(setup.shield_state, **arguments)
     if not arguments:

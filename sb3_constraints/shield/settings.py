@@ -16,6 +16,8 @@ from sb3_constraints.shield.safe_set.constraints import Bounds, BoundsConstraint
 from sb3_constraints.shield.spaces import ActionCodec, build_space, describe_space
 from sb3_constraints.shield.storage import ShieldStateError, Snapshot
 
+_LOCAL = {"function": None}
+
 
 def describe_settings(
     predictive: PredictiveFilter | None, action_set: ActionSet | None, actions: ActionCodec, options: ShieldOptions
@@ -56,7 +58,11 @@ def rebuild_arguments(settings: Mapping[str, Any], constraint: Any, options: Map
         remedy = f"Pass the same one again as `{name}=`."
         if name == "constraint" and len(_parts(settings)) > 1:
             remedy = "Pass the whole list again as `constraint=`."
-        if value["function"] is None:
+        if others := [
+            key for key, each in settings["options"].items() if each == _LOCAL and key not in (name, *options)
+        ]:
+            remedy += f" It needs its {' and its '.join(f'`{key}=`' for key in others)} too."
+        if value == _LOCAL:
             raise ShieldStateError(
                 f"This shield's {name} has a function that a file cannot hold, such as a lambda or one defined in the "
                 f"training script. {remedy}"

@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.parsing import as_number
 
 MAX_OBSERVATION_SIZE = 512  # the time of a step grows with its square
 
@@ -105,6 +106,11 @@ def parse_key(key: Any) -> tuple[str, int | None]:
         raise InputError(
             f"The key of an observation entry is an index, a name or (name, index), not {key!r}."
         ) from None
+
+
+def as_limit(value: Any, what: str, open_side: float) -> float:
+    """A number, or ``open_side`` for None."""
+    return open_side if value in (None, "None") else as_number(value, what, finite=False)
 
 
 def one_of(stacked: Any, env: int) -> Any:

@@ -186,6 +186,11 @@ def test_the_plan_obeys_a_cap_and_the_cap_wins(weak_brakes):
     assert doomed.action[0] == pytest.approx(-0.2, abs=1e-4) and doomed.action[0] >= -0.2 and not doomed.feasible
 
 
+def test_far_from_danger_a_rate_and_a_cap_leave_the_whole_cap():
+    shield = Shield(STATES, FORCES, [WALL, ActionRate(0.1), lambda obs, action: action[0] - 0.9], model=cart_step)
+    assert [shield.filter([-100.0, 0.0], [1.0]).action[0] for _ in range(12)][-1] == pytest.approx(0.9)
+
+
 def test_a_fallback_and_a_learned_boundary_obey_them_too():
     assert Shield(STATES, FORCES, [WALL, ActionRate(0.5)], model=cart_step, fallback=[-1]).filter(
         [0.99, 2.0], [1.0]

@@ -10,7 +10,7 @@ import numpy as np
 from sb3_constraints.core.errors import InputError, check_choice
 from sb3_constraints.core.parsing import as_number
 from sb3_constraints.shield.functions import NotFinite, as_values, name_of
-from sb3_constraints.shield.spaces import ActionCodec
+from sb3_constraints.shield.spaces import ActionCodec, as_limit
 
 _STEP = 1e-4  # of half an entry's range, for forward differences
 
@@ -29,7 +29,7 @@ class ActionRate:
     initial: Any = None
 
     def __post_init__(self) -> None:
-        self.max_change = [_side(each, "ActionRate's max_change", math.inf) for each in _flat(self.max_change)]
+        self.max_change = [as_limit(each, "ActionRate's max_change", math.inf) for each in _flat(self.max_change)]
         if not 0 < min(self.max_change, default=0) < math.inf:
             raise InputError(f"ActionRate needs a max_change above 0, for at least one entry, not {self.max_change}.")
         if self.initial is not None:
@@ -52,8 +52,8 @@ class ActionSum:
 
     def __post_init__(self) -> None:
         self.low, self.high = (
-            _side(self.low, "ActionSum's low", -math.inf),
-            _side(self.high, "ActionSum's high", math.inf),
+            as_limit(self.low, "ActionSum's low", -math.inf),
+            as_limit(self.high, "ActionSum's high", math.inf),
         )
         if self.low > self.high or (math.isinf(self.low) and math.isinf(self.high)):
             raise InputError(f"ActionSum needs low ≤ high and at least one finite side, not ({self.low}, {self.high}).")
@@ -85,10 +85,6 @@ def from_config(item: Any) -> Any:
 
 def _flat(values: Any) -> list[Any]:
     return np.ravel(np.array(values, dtype=object)).tolist()
-
-
-def _side(value: Any, what: str, open_side: float) -> float:
-    return open_side if value in (None, "None") else as_number(value, what, finite=False)
 
 
 class ActionFunction:

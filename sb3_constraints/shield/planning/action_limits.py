@@ -94,7 +94,12 @@ class BoxLimits(ActionLimits):
         room, lengths = (bounds - rows @ self._rest).clip(0), np.linalg.norm(rows * actions.half_range, axis=2)
         inverse = (lengths > 0) / (lengths + 1e-300)
         bounds = (bounds - rows @ actions.centre) * inverse
-        return rows * actions.half_range * inverse[:, :, None], bounds, bounds - self._reserves * room * inverse
+        rows, reserved = rows * actions.half_range * inverse[:, :, None], bounds - self._reserves * room * inverse
+        if action_set.has_rate:  # here too the reserve waits for the ramp
+            (low, high), slews = self.limits[0], self._slews[self._steps, None]
+            reach = (np.maximum(rows * low, rows * high) - np.abs(rows) * slews).sum(axis=2)
+            reserved = np.maximum(reserved, np.minimum(reach, bounds))
+        return rows, bounds, reserved
 
     def excess(self, states: np.ndarray, controls: np.ndarray) -> tuple[float, float]:
         if not self._has_rows or len(controls) == 1:

@@ -219,7 +219,9 @@ def _plan_shares(knots: np.ndarray, inertia: float, headroom: float, has_deadlin
     # A reserve that grew as a deadline came nearer would undo the plan that was made for it.
     direct = np.full(2, np.mean(tuning.RESERVE_IF_DIRECT)) if has_deadlines else np.array(tuning.RESERVE_IF_DIRECT)
     reserves = inertia * np.array(tuning.RESERVE_IF_INERT) + (1 - inertia) * direct
-    reserves = (reserves * (tuning.STEADY_RESERVE + (1 - tuning.STEADY_RESERVE) * headroom / 0.2)).clip(max=0.8)
+    reserves = (
+        reserves * (tuning.STEADY_RESERVE + (1 - tuning.STEADY_RESERVE) * headroom / ShieldOptions.headroom)
+    ).clip(max=0.8)
     shares = 1 - np.interp(starts / knots[-1], (0.15, 0.6), reserves)
     shares[0] = 1.0
     return shares

@@ -7,10 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from sb3_constraints.core.errors import InputError
-from sb3_constraints.core.parsing import as_number
 from sb3_constraints.shield.differences import difference_steps, forward_differences
 from sb3_constraints.shield.functions import as_values, name_of
-from sb3_constraints.shield.spaces import ObservationCodec, format_key, parse_key
+from sb3_constraints.shield.spaces import ObservationCodec, as_limit, format_key, parse_key
 
 
 class Bounds:
@@ -74,8 +73,7 @@ def _parse_pair(key: Any, pair: Any) -> tuple[float, float]:
     if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
         raise InputError(f"Bounds for {key!r} must be a pair (low, high), written [low, high] in YAML, not {pair!r}.")
     low, high = (
-        open_side if side in (None, "None") else as_number(side, f"The bound on {key!r}", finite=False)
-        for side, open_side in zip(pair, (-math.inf, math.inf))
+        as_limit(side, f"The bound on {key!r}", open_side) for side, open_side in zip(pair, (-math.inf, math.inf))
     )
     if low >= high or (math.isinf(low) and math.isinf(high)):
         raise InputError(f"Bounds for {key!r} need low < high and at least one finite side, not {pair!r}.")

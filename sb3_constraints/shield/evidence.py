@@ -45,11 +45,12 @@ def is_far_inside(summary: Summary, constraint: SafeSet) -> bool:
 def least_excitation(observations: np.ndarray, controls: np.ndarray) -> float:
     """The spread of the controls, in their least varied direction, that this step and the last do not explain.
 
-    A controller's answer to hidden states is explained by the last step, or moves its actuators together.
+    A controller's answer to hidden states is explained by the last step, or moves its actuators together. NaN if there
+    are too few steps to tell.
     """
     inputs = np.hstack([observations[1:], observations[:-1], controls[:-1]])
     if len(inputs) < 2 * inputs.shape[1]:
-        return 0.0
+        return np.nan
     centre, _, inverse_spread = centre_and_spread(inputs)
     inputs, targets = (inputs - centre) * inverse_spread, controls[1:] - controls[1:].mean(axis=0)
     left = targets - inputs @ ridge(inputs, targets, tuning.RIDGE)

@@ -138,13 +138,15 @@ class Learner:
         if dynamics.summary is not None:
             self.dynamics = dynamics
             if not self.is_proven and self.safe_set and count >= tuning.WELL_FED:
-                self.is_proven = is_far_inside(dynamics.summary, self.safe_set) and self.is_excited()
+                self.is_proven = (
+                    is_far_inside(dynamics.summary, self.safe_set) and self.excitation() >= tuning.WELL_EXCITED
+                )
         self._fit_boundary(max(gradient_steps // 4, 100), rng)
 
-    def is_excited(self) -> bool:
-        """Whether the stored actions vary freely, as those of a learner that explores."""
+    def excitation(self) -> float:
+        """How freely the stored actions vary. See :func:`least_excitation`."""
         observations, controls, _ = self.split(self.episodes()[-tuning.SAMPLE_SIZE :])
-        return least_excitation(observations, controls) >= tuning.WELL_EXCITED
+        return least_excitation(observations, controls)
 
     def _blank_model(self, layout: Layout) -> LearnedDynamics:
         return LearnedDynamics(History(self._n, self._neutral, layout))

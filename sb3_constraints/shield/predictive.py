@@ -77,7 +77,8 @@ class PredictiveFilter:
         self._can_throttle = options.margin == "scaled" and action_set is None and not actions.is_discrete
         self._probation: Sharpness | None = None
         self._sharp_steps = self._overrides = 0  # in a row, and among them, while on probation
-        self._is_active = self._is_excited = False
+        self._is_active = self._is_refuted = False
+        self._excitation = math.nan
         self.residual_sizes = [0.0] * n_envs  # each env's recent error at the last decision
         self._is_accurate = False
         self._watch, self._has_warned = Watch(), False
@@ -201,10 +202,13 @@ class PredictiveFilter:
     def _passes_probation(self) -> bool:
         """Whether the model is sharp on the latest steps. That counts for good once it has been put to a test."""
         if self._probation is None or not self._probation.holds_for(self.residuals.levels):
+            # An override has shown that it only seemed sharp, on a controller's own answers. So may the next fit.
+            if self._overrides and self._excitation < tuning.BARELY_EXCITED:
+                self._is_refuted, self._probation = True, None
             self._sharp_steps = self._overrides = 0
             return False
         self._sharp_steps += 1
-        is_tested = self._is_excited or self._overrides >= tuning.PROBATION
+        is_tested = self._excitation >= tuning.WELL_EXCITED or self._overrides >= tuning.PROBATION
         self.learner.is_proven = self._sharp_steps >= tuning.PROBATION and is_tested
         return True
 
@@ -382,7 +386,10 @@ class PredictiveFilter:
         self._probation = None if self.learner.is_proven else Sharpness(self.learner.dynamics, summary, constraint)
         if self._probation is not None and not self._probation.holds_for(summary.error):
             self._probation = None
-        self._is_excited = self._probation is not None and self.learner.is_excited()
+        if self._probation is not None:
+            self._excitation = self.learner.excitation()
+            if self._is_refuted and self._excitation < tuning.BARELY_EXCITED:
+                self._probation = None
         dynamics, actions, action_set = self.learner.dynamics, self.actions, self._action_set
         rate = np.full(actions.size, np.inf)
         if action_set is not None and not actions.is_discrete:
@@ -413,6 +420,7 @@ class PredictiveFilter:
             "residuals": self.residuals.get_arrays(),
             "trial": self._trial.get_array(),
         }
+        arrays["is_refuted"] = np.array(self._is_refuted)
         arrays["throttle"] = np.array([self._throttle.share, self._throttle.misses])
         summary = self.learner.dynamics.summary
         probes = (summary.anchors if summary else self.learner.memory.rows[:32])[:, : self.observations.size]
@@ -440,6 +448,7 @@ class PredictiveFilter:
         self.learner, self.residuals, self.planner = learner, residuals, None
         self._sharp_steps, self._overrides, self._watch, self._trial = 0, 0, Watch(), self._blank_trial()
         self._throttle = Throttle(*min(each.get("throttle", np.ones(1)).tolist() for each in (first, *others)))
+        self._is_refuted = bool(first.get("is_refuted", False))
         if "trial" in first:
             self._trial.set_array(first["trial"])
         self._use_fit(afresh=pooled or not same_model)

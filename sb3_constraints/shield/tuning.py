@@ -42,6 +42,7 @@ SHARP = 0.05  # a model is sharp if its error in h is at most this share of what
 SHARP_EXCITATION = 0.06  # less variety in an action than this may be a controller's answer to what is hidden
 PROBATION = 30  # new steps in a row on which a model must be sharp to be trusted for good
 WELL_FED, WELL_EXCITED = 300, 0.25  # transitions, and their controls' own spread, that earn any model trust
+BARELY_EXCITED = 0.15  # with less, a model that an override has refuted waits for the first violation
 TRIAL_EPISODES, TRIAL_BACKOFF = 20, 10  # violating episodes that end a trial; how much longer each pause after one is
 # How many times rarer a learned boundary must make violations, if most episodes still have one. Putting a fall off
 # is worth little, since a learner that leans on the shield learns more slowly.

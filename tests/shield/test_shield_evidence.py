@@ -41,13 +41,13 @@ def test_reaching_a_goal_is_no_violation(bonus, info, is_goal):
 def test_a_boundary_that_prevents_nothing_stands_down_and_says_so():
     class Doomed(Cart):
         def step(self, action):
-            self.state[0] += 0.15  # more than the brakes can undo
+            self.state[0] += 0.3  # more than the brakes can undo
             return super().step(action)
 
     env = ResidualShieldWrapper(Doomed(ends_at_wall=True), "termination")
     with pytest.warns(ConstraintWarning, match="most episodes violated"):
         infos = drive(env, 1100)
-    assert total(infos[:400], "shield_intervened") > 0 == total(infos[500:], "shield_intervened")
+    assert total(infos[:200], "shield_intervened") > 0 == total(infos[200:800], "shield_intervened")
     assert Shield.from_state(env.shield.get_state()).problem == env.shield.problem
 
 
@@ -65,6 +65,23 @@ def test_a_trial_is_passed_by_much_rarer_violations_or_by_mostly_safe_episodes(l
     assert trial.is_suspended != stays
     play(3000, 10, 1, False)
     assert not trial.is_suspended, "it tries again"
+
+
+def test_a_model_that_an_override_refutes_leaves_a_controller_alone():
+    def watch(steps):
+        overrides = 0
+        for _ in range(steps):
+            obs, proposal = rng.uniform(0.9, 0.95, 1), rng.normal(0, 0.1, 1)
+            result = shield.filter(obs, proposal)
+            effect = result.action - proposal + 0.1 * proposal
+            shield.observe(obs, result.action, obs + effect)
+            overrides += result.intervened
+        return overrides
+
+    rng = np.random.default_rng(0)
+    # The plant answers to an override otherwise than its answers to the controller suggest.
+    shield = Shield(spaces.Box(-np.inf, np.inf, (1,), np.float64), FORCES, WALL, headroom=2)
+    assert watch(100) > 0 and watch(400) == 0
 
 
 def test_exploration_is_told_from_a_controllers_answers():

@@ -126,15 +126,22 @@ class Task(NamedTuple):
     make: Callable[[], gym.Env]
     constraint: list[Any]
     options: dict[str, Any]
-    steps: int  # of training
+    learner: str
+    steps: int
 
 
 TASKS = {
     "Portfolio": Task(
-        Portfolio, [ActionSum(1, 1), ActionSum(high=SECTOR_CAP, weights=SECTOR), ActionRate(TURNOVER)], {}, 40_000
+        Portfolio,
+        [ActionSum(1, 1), ActionSum(high=SECTOR_CAP, weights=SECTOR), ActionRate(TURNOVER)],
+        {},
+        "SAC",
+        24_000,
     ),
-    "Robot": Task(Robot, [ActionRate(TORQUE_RATE), dict.fromkeys((6, 7), (-JOINT_SPEED, JOINT_SPEED))], {}, 24_000),
-    "House": Task(House, [too_cold, over_the_cap], {"forecast": timetable}, 24_000),
+    "Robot": Task(
+        Robot, [ActionRate(TORQUE_RATE), dict.fromkeys((6, 7), (-JOINT_SPEED, JOINT_SPEED))], {}, "PPO", 36_864
+    ),
+    "House": Task(House, [too_cold, over_the_cap], {"forecast": timetable}, "PPO", 61_440),
 }
 
 

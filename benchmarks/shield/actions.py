@@ -17,11 +17,22 @@ from benchmarks.shield.episodes import frozen
 from benchmarks.shield.learning import N_ENVS
 from benchmarks.shield.speed import timed
 from benchmarks.shield.systems import SYSTEMS
-from sb3_constraints import ActionRate, ActionSum, LagrangianSAC, ResidualShieldWrapper, Shield, VecResidualShield
+from sb3_constraints import (
+    ActionRate,
+    ActionSum,
+    LagrangianPPO,
+    LagrangianSAC,
+    ResidualShieldWrapper,
+    Shield,
+    VecResidualShield,
+)
 from sb3_constraints.core.errors import ConstraintWarning
 
 EPISODES = 100
-SAC = {"gamma": 0.98, "learning_rate": 1e-3, "n_steps": 3, "gradient_steps": 2, "policy_kwargs": {"net_arch": [64, 64]}}
+LEARNERS = {
+    "PPO": partial(LagrangianPPO, n_steps=192, gae_lambda=0.9, policy_kwargs={"log_std_init": -0.7}),
+    "SAC": partial(LagrangianSAC, policy_kwargs={"net_arch": [64, 64]}),
+}
 
 
 class _Counted(gym.Wrapper):
@@ -39,17 +50,23 @@ class _Counted(gym.Wrapper):
         return outcome
 
 
-def train(name: str, seed: int) -> dict[str, float]:
-    """SAC from scratch behind the shield, and then its deterministic policy behind the frozen shield."""
+def train(name: str, seed: int, **options: Any) -> dict[str, Any]:
+    """Learn from scratch behind the shield, and then run the deterministic policy behind the frozen shield."""
     warnings.simplefilter("ignore", ConstraintWarning)
     task = TASKS[name]
-    shielded = VecResidualShield(DummyVecEnv([lambda: _Counted(task.make())] * N_ENVS), task.constraint, **task.options)
-    venv = VecNormalize(shielded, norm_reward=False)
-    model = LagrangianSAC("MlpPolicy", venv, cost_limit={}, seed=seed, **SAC).learn(task.steps)
+    envs = DummyVecEnv([lambda: _Counted(task.make())] * N_ENVS)
+    shielded = VecResidualShield(envs, task.constraint, **task.options, **options)
+    venv = VecNormalize(shielded, gamma=0.98, norm_reward=task.learner == "PPO")
+    model = LEARNERS[task.learner]("MlpPolicy", venv, cost_limit={}, gamma=0.98, learning_rate=1e-3, seed=seed)
+    model.learn(task.steps)
     env = frozen(task.make(), shielded.shield.get_state())
     figures = play(env, lambda obs: model.predict(venv.normalize_obs(obs), deterministic=True)[0], EPISODES)
     figures["broken"] += sum(venv.get_attr("broken"))
-    return {**figures, "steps": task.steps, "unsafe_while_learning": sum(venv.get_attr("unsafe"))}
+    return {
+        **figures,
+        "training": f"{task.learner}, {task.steps:,} steps",
+        "unsafe_while_learning": sum(venv.get_attr("unsafe")),
+    }
 
 
 def _best_thermostat() -> Callable[[np.ndarray], np.ndarray]:

@@ -38,7 +38,9 @@ PARTS = {
         speed.latency, [{"name": name, "n_envs": n} for name in [*SMALL_TASKS, "HalfCheetah"] for n in (1, 8, 64)]
     ),
     "training-speed": _jobs(speed.training, [{"name": name} for name in SMALL_TASKS]),
-    "learning": _jobs(train, _grid(TASKS, ["ppo", "lagrangian", "shield", "learned"], FEW_SEEDS)),
+    "learning": _jobs(
+        train, _grid(TASKS, ["ppo", "lagrangian", "shield"], FEW_SEEDS) + _grid(TASKS, ["learned"], SEEDS[:1])
+    ),
     "plants": _jobs(population.on_plant, [{"seed": seed} for seed in FINAL_PLANTS]),
     "ablation-plants": _jobs(ablation.on_plant, [{"seed": seed, "episodes": 40} for seed in HARD_PLANTS]),
     "ablation-tasks": _jobs(
@@ -52,15 +54,21 @@ PARTS = {
         outside.falls,
         [{"name": n, "shielded": on, "seed": seed} for seed in FEW_SEEDS for n in FALLERS for on in (False, True)],
     ),
-    "actions": _jobs(actions.train, [{"name": name, "seed": seed} for name in ACTION_TASKS for seed in FEW_SEEDS]),
+    "actions": _jobs(
+        actions.train,
+        [
+            *({"name": name, "seed": seed} for name in ACTION_TASKS for seed in SEEDS[:2]),
+            *({"name": "House", "seed": seed, "headroom": 0} for seed in SEEDS[:2]),
+        ],
+    ),
     "by-hand": _jobs(actions.by_hand, [{"name": name} for name in ACTION_TASKS]),
     "remedies": _jobs(
         remedies.train_with,
         [
             {"name": name, "learner": learner, "remedy": remedy, "seed": seed}
             for learner, tried, seeds in (
-                ("PPO", remedies.ON_POLICY, SEEDS[:5]),
-                ("SAC", remedies.OFF_POLICY, FEW_SEEDS),
+                ("PPO", remedies.ON_POLICY, SEEDS[:4]),
+                ("SAC", remedies.OFF_POLICY, SEEDS[:2]),
             )
             for name, remedy, seed in product(("Portfolio", "Robot"), tried, seeds)
         ],

@@ -29,7 +29,7 @@ def _save(name: str, rows: list[dict]) -> pd.DataFrame:
 
 
 def _spread(values: pd.Series, digits: int = 1) -> str:
-    return f"{values.mean():.{digits}f} ± {values.std():.{digits}f}"
+    return f"{values.mean():.{digits}f}" + f" ± {values.std():.{digits}f}" * (len(values) > 1)
 
 
 def _times_fewer(many: float, few: float) -> str:
@@ -105,18 +105,18 @@ def falls(results: Results) -> None:
 
 
 def actions(results: Results) -> None:
-    runs = [{**row, "policy": "SAC"} for row in _flat(results("actions"))]
+    runs = [{"headroom": "default", **row, "policy": "learned"} for row in _flat(results("actions"))]
     frame = _save("actions", runs + [{**row, "policy": "by hand"} for row in _flat(results("by-hand"))])
-    rows = []
-    for task, both in frame.groupby("task", sort=False):
-        ours, hand = both[both.policy == "SAC"], both[both.policy != "SAC"].iloc[0]
+    rows, by_hand = [], frame[frame.policy == "by hand"].set_index("task")
+    for (task, headroom), ours in frame[frame.policy == "learned"].groupby(["task", "headroom"], sort=False):
+        hand = by_hand.loc[task]
         rows.append(
-            [task, f"{ours.steps.max():,.0f}", ours.broken.sum(), f"{ours.unsafe_while_learning.mean():.1f}",
-             f"{_spread(ours['return'], 2)} ({ours.unsafe.mean():.1%})", f"{hand['return']:.2f} ({hand.unsafe:.0%})"]
+            [task + f", `headroom={headroom}`" * (headroom != "default"), ours.training.iloc[0], ours.broken.sum(),
+             f"{ours.unsafe_while_learning.mean():.1f}", f"{_spread(ours['return'], 2)} ({ours.unsafe.mean():.1%})",
+             f"{hand['return']:.2f} ({hand.unsafe:.0%})"]
         )  # fmt: skip
-    _table(
-        "actions", ["Task", "Steps", "Inadmissible actions", "Unsafe episodes in training", "Learned", "By hand"], rows
-    )
+    header = ["Task", "Training", "Inadmissible actions", "Unsafe episodes in training", "Learned", "By hand"]
+    _table("actions", header, rows)
 
 
 def remedies(results: Results) -> None:
@@ -273,7 +273,7 @@ def learning(results: Results) -> None:
     for task, rows in frame.groupby("task", sort=False):
         methods = dict(list(rows.groupby("method", sort=False)))
         counts = {method: rows.training_violations for method, rows in methods.items()}
-        fewer = [_times_fewer(counts["ppo"].sum(), counts[method].sum()) for method in ("shield", "learned")]
+        fewer = [_times_fewer(counts["ppo"].mean(), counts[method].mean()) for method in ("shield", "learned")]
         violations.append([task, SYSTEMS[task].training_steps, *(_spread(each, 0) for each in counts.values()), *fewer])
 
         risk = {method: rows.final_violating_episodes.mean() for method, rows in methods.items()}

@@ -18,13 +18,14 @@ def _span(values: pd.Series, form: str = ".0%") -> str:
 
 def write() -> None:
     plants, outside, shift, learning, actions = map(_read, ("plants", "outside", "shift", "learning", "actions"))
-    outside, trained = outside[outside.throttle], actions[actions.policy == "SAC"]
+    actions = actions[actions.headroom.fillna("default") == "default"]
+    outside, trained = outside[outside.throttle], actions[actions.policy == "learned"]
     shifted = shift.filter(regex="^episodes:(?!nominal)")
     shares = (shifted.mean(axis=1) / shift.episodes).groupby([shift.method, shift.task]).mean()
     returns = shift.groupby(["method", "task"]).shifted_return.mean()
     kept = 1 - (returns["none"] - returns["ours"]) / returns["none"].abs()
     violations = learning.groupby(["method", "task"], sort=False).training_violations.mean()
-    learned = actions.groupby(["policy", "task"])["return"].mean()
+    final = actions.groupby(["policy", "task"])["return"].mean()
     rows = [
         [f"[{len(plants)} generated plants](#generated-plants), reckless policy",
          f"At most 1% of episodes on {(plants.violating <= 0.01).mean():.1%} of plants; "
@@ -46,7 +47,7 @@ def write() -> None:
         [f"[{trained.task.nunique()} tasks with constraints on the action](#constraints-on-the-action)",
          f"{trained.broken.sum()} inadmissible actions; "
          f"an unsafe state in {trained.unsafe.mean():.1%} of final episodes",
-         f"Of a hand-written policy's: {_span(1 - (learned['by hand'] - learned['SAC']) / learned['by hand'].abs())}"],
+         f"Of a hand-written policy's: {_span(1 - (final['by hand'] - final['learned']) / final['by hand'].abs())}"],
     ]  # fmt: skip
     publish("shield-summary", ["Setting", "Violations", "Return"], rows)
 

@@ -25,7 +25,7 @@ from sb3_constraints.shield.planning.lookahead import choose_lookahead
 from sb3_constraints.shield.planning.planner import UNKNOWN, Decision, Planner
 from sb3_constraints.shield.safe_set.constraints import GivenConstraint
 from sb3_constraints.shield.spaces import ActionCodec, ObservationCodec
-from sb3_constraints.shield.throttle import Throttle, is_safe_at_rest
+from sb3_constraints.shield.throttle import NARROWING, Throttle, is_safe_at_rest
 from sb3_constraints.shield.trial import Trial
 from sb3_constraints.shield.warm_up import compile_kernels
 
@@ -269,6 +269,8 @@ class PredictiveFilter:
         if not (self._throttle.record(self.n_envs, missed) and dynamics.summary and constraint):
             return False
         if narrows := is_safe_at_rest(dynamics, dynamics.summary, constraint):
+            if self._throttle.share == 1:
+                warnings.warn(NARROWING, ConstraintWarning, 5)
             self._throttle.narrow()
         return narrows
 

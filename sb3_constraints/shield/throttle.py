@@ -12,6 +12,11 @@ from sb3_constraints.shield.model.forecast import NO_ENTRIES
 from sb3_constraints.shield.model.regression import Summary
 from sb3_constraints.shield.safe_set.constraints import SafeSet
 
+NARROWING = (
+    "The shield is narrowing the action range, because violations that its model had ruled out keep coming, as at "
+    "impacts. To keep the whole range, constrain the state so that it stays away from them, or use a cost limit."
+)
+
 
 class Throttle:
     """``share`` of the action range is allowed. Misses lower it, and it creeps back up while there are none."""

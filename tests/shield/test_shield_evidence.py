@@ -114,7 +114,8 @@ class Joint(gym.Env):
 
 def test_violations_that_large_actions_cause_narrow_the_range():
     env = ResidualShieldWrapper(Joint(), {0: (-1, 1)})
-    bare = total(drive(env, 2000)[:300], "shield_violation")
+    with pytest.warns(ConstraintWarning, match="narrowing the action range"):
+        bare = total(drive(env, 2000)[:300], "shield_violation")
     restored = wrap_with_shield(Joint(), env.shield.get_state())
     restored.shield.training = False
     infos = drive(restored, 1500, seed=1)

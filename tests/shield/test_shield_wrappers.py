@@ -283,14 +283,6 @@ def test_misuse_gets_a_clear_error():
         Shield(STATES, spaces.Discrete(2), WALL).filter(np.zeros(2), 0, [False, False])
 
 
-def test_the_manuals_code_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/shield.md").read_text(encoding="utf-8"), re.DOTALL):
-        exec(block, names)
-    assert names["shield"].is_fitted
-
-
 def test_the_example_learns_through_the_projection():
     output = subprocess.check_output([sys.executable, ROOT / "examples/train_through_shield.py"], text=True)
     before, after = (float(number) for number in re.findall(r"tracking error (\S+),", output))

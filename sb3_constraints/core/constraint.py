@@ -175,7 +175,7 @@ class Constraint:
         cost, advice = self.limit + running_drift(self.history[-3:], self.limit), self.rule.advice(trouble)
         limit, cost = self.side.shown(self.limit), self.side.shown(cost)
         if self.side.kind == "risk":
-            return f"{cost:.1%} of recent episodes pass the limit on {self.key!r}, where {limit:.1%} may. {advice}"
+            return f"{cost:.1%} of recent episodes break the limit on {self.key!r}, where {limit:.1%} may. {advice}"
         name = "limit" if self.side.kind == "upper" else "lower limit"
         return f"The {name} on {self.key!r} is {limit:g} and the recent episode cost is {cost:.3g}. {advice}"
 

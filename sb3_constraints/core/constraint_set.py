@@ -168,7 +168,8 @@ class ConstraintSet(Mapping[str, Constraint]):
             elif self._cost_is_optional and key == "cost" and not ledger.similar_keys(key):
                 if not self._awaits_cost:
                     self._warn(
-                        "There is no cost_limit and the env reports no info['cost'], so training is unconstrained."
+                        "There is no cost_limit and the env reports no info['cost'], so training is unconstrained. "
+                        "To limit costs under other keys, name them: cost_limit={key: limit}."
                     )
             elif finished or is_overdue:
                 raise self[key].missing_error(ledger, self.layers) if key in self else ledger.missing_error(key)

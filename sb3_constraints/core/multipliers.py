@@ -68,9 +68,9 @@ class MultiplierRule(Protocol):
 _ADVICE = {
     "gave up": "The limit is met, but the return is hardly above an untrained policy's, so the policy may have "
     "given up the task. Loosen cost_limit, or raise ent_coef and train for longer.",
-    "saturated": "The multiplier is saturated: it stays at its cap and the cost stays too high, so the limit looks "
-    "out of reach. Loosen cost_limit, check that the cost can be avoided, or raise the `maximum` in "
-    "multiplier_kwargs if you use one.",
+    "saturated": "The multiplier is saturated: it stays at its cap and the limit is still not met. Early in a run that "
+    "can pass as the policy learns. If model.diagnosis still says so at the end, the limit looks out of reach. Loosen "
+    "cost_limit, check that the actions can move the cost, or raise the `maximum` in multiplier_kwargs if you use one.",
     "oscillating": "The multiplier is oscillating, and the cost with it. Lower the `learning_rate` in "
     "multiplier_kwargs, or collect more episodes per update with a larger n_steps.",
     "deterministic": "With deterministic actions, the last check did not meet the limit. Confirm with "

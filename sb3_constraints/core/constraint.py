@@ -159,7 +159,7 @@ class Constraint:
 
     def new_advice(self, finished: bool = False) -> str | None:
         """What the user should change, if there is lasting trouble that they have not yet been told of."""
-        if self._trouble_streak >= RECENT // 2 or (finished and self.diagnosis == "saturated"):
+        if self._trouble_streak >= WINDOW // 2 or (finished and self.diagnosis == "saturated"):
             trouble = self.diagnosis
         elif finished and not self._reported and self.history and running_drift(self.history[-3:], self.limit) > 0:
             trouble = "unfinished"

@@ -108,7 +108,7 @@ class ConstraintSet(Mapping[str, Constraint]):
         for constraint in self.values():
             if constraint.key in reported:
                 constraint.update(rollout, gamma, is_replayed)
-                self._warn(constraint.new_advice())
+                self._advise(constraint)
         # What a policy does without exploration says little while it has yet to learn the task.
         is_ready = all(constraint.is_within(2) for constraint in self.values())
         self.ledger.check_share = max((each.check_share for each in self.values() if is_ready), default=0.0)
@@ -139,7 +139,7 @@ class ConstraintSet(Mapping[str, Constraint]):
         reported = self._reported_keys(finished=True) if self.ledger.steps else ()
         for constraint in self.values():
             if constraint.key in reported:
-                self._warn(constraint.new_advice(finished=True))
+                self._advise(constraint, finished=True)
 
     def state(self) -> dict[str, Any]:
         """Everything learned so far, by key."""
@@ -185,6 +185,12 @@ class ConstraintSet(Mapping[str, Constraint]):
             raise CostError(message)
         if finished or steps >= _LONG_FIRST_EPISODE:
             self._warn(message)
+
+    def _advise(self, constraint: Constraint, finished: bool = False) -> None:
+        advice = constraint.new_advice(finished)
+        if advice and self._shielded and constraint.diagnosis == "saturated" and "shield_correction" not in self:
+            advice += " If the shield corrects most actions, λ cannot change them: limit 'shield_correction' too."
+        self._warn(advice)
 
     def _warn(self, message: str | None) -> None:
         if message and message not in self._warned:

@@ -42,7 +42,8 @@ def diagnose(history: Sequence[Update], limit: float) -> str:
     travel = abs(recent[-1] - recent[0])
     still_moving = travel > 0.05 * recent.mean() and travel > 0.9 * np.abs(np.diff(recent)).sum()
     chance = 2 * costs[-RECENT:].std() / np.sqrt(len(recent))
-    return "settling" if still_moving or drift > min(0.1 * abs(limit), chance) else "balanced"
+    is_above = drift > chance or max(drift, costs[-3:].mean() - limit) > 0.1 * abs(limit)
+    return "settling" if still_moving or is_above else "balanced"
 
 
 def _clear_slope(values: np.ndarray) -> float:

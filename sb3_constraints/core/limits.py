@@ -29,8 +29,8 @@ class Limit:
     :param mode: an episode's cost: ``"sum"``, ``"mean"``, ``"max"``, ``"terminal"`` or ``"probability"``.
         If it is left out, ``cost_mode`` says
     :param risk: limit each episode in place of the mean, and let at most this share of them pass the limit
-    :param worst: the most that one episode can cost in that mode, or the least under a lower limit. It lets a
-        verdict on the mean be confirmed
+    :param worst: the most that one episode can cost in that mode, the least under a lower limit, and both for a
+        range. It lets a verdict on the mean be confirmed
     """
 
     upper: float | None = None
@@ -38,10 +38,10 @@ class Limit:
     lower: float | None = None
     mode: str = _SUM
     risk: float | None = None
-    worst: float | None = None
+    worst: float | tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("upper", "lower", "risk", "worst"):
+        for name in ("upper", "lower", "risk"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, as_number(value, f"A limit's {name}"))
         check_choice("cost_mode", self.mode, MODES)
@@ -49,6 +49,8 @@ class Limit:
             raise InputError("A limit needs `upper`, `lower` or both.")
         if self.range[0] >= self.range[1]:
             raise InputError(f"A limit's lower, {self.lower:g}, must be less than its upper, {self.upper:g}.")
+        if self.worst is not None:
+            object.__setattr__(self, "worst", self._checked_worst(self.worst, len(bounds)))
         if self.risk is not None and not 0 < self.risk < 1:
             raise InputError(f"A limit's risk is a share of episodes, above 0 and below 1, not {self.risk:g}.")
         if MODES[self.mode].is_probability:
@@ -56,6 +58,17 @@ class Limit:
                 raise InputError("A limit on a probability already bounds a share of episodes. Leave `risk` out.")
             if wrong := [bound for bound in bounds if not 0 <= bound <= 1]:
                 raise InputError(f"This cost_limit is a probability, so it must be from 0 to 1, not {wrong[0]:g}.")
+
+    def _checked_worst(self, worst: Any, ends: int) -> float | tuple[float, float]:
+        values = [
+            as_number(each, "A limit's worst") for each in (worst if isinstance(worst, list | tuple) else [worst])
+        ]
+        if len(values) != ends or (self.lower is not None and min(values) > self.lower):
+            raise InputError(
+                "A limit's worst is the most that one episode can cost, the least under a lower limit, and the pair "
+                f"(least, most) for a range. Here it is {worst!r}."
+            )
+        return values[0] if ends == 1 else (min(values), max(values))
 
     @property
     def range(self) -> tuple[float, float]:
@@ -72,7 +85,7 @@ class Limit:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that were given, as YAML and JSON hold them."""
-        given = asdict(self).items()
+        given = [(name, list(value) if isinstance(value, tuple) else value) for name, value in asdict(self).items()]
         return {name: value for name, value in given if value is not None and not isinstance(value, _Unstated)}
 
 
@@ -108,7 +121,7 @@ def inherit(cost_limit: CostLimit, earlier: CostLimit) -> CostLimit:
         if not isinstance(given, Limit | Mapping):
             merged[key] = old | {"lower" if "lower" in old and "upper" not in old else "upper": limit["upper"]}
         elif limit.get("mode") in (None, old.get("mode")):
-            same_side = ("upper" in limit) == ("upper" in old)
+            same_side = all((end in limit) == (end in old) for end in ("upper", "lower"))
             merged[key] = {name: old[name] for name in ["mode", *["worst"] * same_side] if name in old} | limit
         else:
             merged[key] = limit

@@ -25,6 +25,11 @@ class Side(NamedTuple):
         return self.sign * self.bound if self.limit.risk is None else self.limit.risk
 
     @property
+    def worst(self) -> float | None:
+        """The declared worst episode on this side, with the user's sign."""
+        return self.limit.worst[self.sign >= 0] if isinstance(self.limit.worst, tuple) else self.limit.worst
+
+    @property
     def kind(self) -> str:
         return "risk" if self.limit.risk is not None else "upper" if self.sign > 0 else "lower"
 

@@ -32,18 +32,16 @@ def bound_on_mean(episode_costs: list[float], side: Side, trained: Any, confiden
     # A record starts from 0, which says nothing of a cost that has never been above it.
     has_worst = has_record and (trained.worst_episode > 0 or side.sign < 0)
     seen = max(*costs, trained.worst_episode if has_record and trained.worst_episode else -math.inf)
-    declared = None if limit.worst is None else side.sign * limit.worst
-    if declared is not None and math.isfinite(side.room) and declared < side.threshold:
-        declared = None  # it lies beyond the range's other end
+    declared = None if side.worst is None else side.sign * side.worst
     if side.kind == "risk":
         worst, basis = 1.0, "exact for the share of episodes"
     elif MODES[limit.mode].is_probability:
         worst, basis = (1.0, "a probability is at most 1") if side.sign > 0 else (0.0, "a probability is at least 0")
     elif declared is not None and seen > declared + 1e-6 * abs(declared):
         worst, beyond = math.inf, "more" if side.sign > 0 else "less"
-        basis = f"unknown: an episode cost {shown(seen):.4g}, {beyond} than the declared worst of {limit.worst:g}"
+        basis = f"unknown: an episode cost {shown(seen):.4g}, {beyond} than the declared worst of {side.worst:g}"
     elif declared is not None:
-        worst, basis = max(declared, seen), f"the declared worst episode, {limit.worst:g}"
+        worst, basis = max(declared, seen), f"the declared worst episode, {side.worst:g}"
     elif has_worst and trained.total_episodes >= LONG_RECORD:
         worst = max(seen, trained.worst_episode)
         basis = f"the worst of {trained.total_episodes + len(costs)} episodes with training's, {shown(worst) + 0:.4g}"

@@ -139,9 +139,10 @@ def test_every_learner_trains_saves_and_resumes_under_every_kind(name, tmp_path)
     assert evaluate(loaded, env(), 4, cost_limit=KINDS).verdict == "infeasible"
 
 
-def test_a_controller_keeps_every_kind(tmp_path):
+@pytest.mark.parametrize("limits", [KINDS, Limit(lower=24), Limit(30, lower=24, worst=(0, 99))])
+def test_a_controller_keeps_every_kind(limits, tmp_path):
     env = CostWrapper(Wanderer(spaces.Discrete(2)), several)
-    model = LagrangianPPO("MlpPolicy", env, cost_limit=KINDS, **SMALL).learn(32)
+    model = LagrangianPPO("MlpPolicy", env, cost_limit=limits, **SMALL).learn(32)
     Controller.from_model(model).save(tmp_path)
     results = [evaluate(policy, env, 2) for policy in (model, Controller.load(tmp_path))]
     assert len({repr((result.cost_limit, result.lower_limit, result.risk)) for result in results}) == 1
@@ -217,7 +218,8 @@ def every_nth(n, usual, rare):
         (Limit(lower=2), 50, "infeasible"),
         (Limit(lower=0.5), 50, "feasible, unconfirmed"),
         (Limit(lower=0.5, worst=0), 50, "feasible"),
-        (Limit(3, lower=0.5, worst=10), 50, "feasible, unconfirmed"),
+        (Limit(3, lower=0.5), 50, "feasible, unconfirmed"),
+        (Limit(3, lower=0.5, worst=(0, 10)), 50, "feasible"),
         (Limit(1.1, lower=0.5), 50, "infeasible"),
         (Limit(20, lower=2, risk=0.5), 50, "infeasible"),
     ],

@@ -34,6 +34,8 @@ def test_a_limit_stands_wherever_a_number_does(cost_limit, cost_mode, expected):
         ({"upper": 1, "risk": "5%"}, "sum", "risk must be"),
         ({"upper": 1, "risk": 0}, "sum", "above 0"),
         (Limit(0.1, risk=0.05), "probability", "Leave `risk` out"),
+        ({"lower": 15, "worst": 50}, "sum", "the least under a lower limit"),
+        ({"lower": 1, "upper": 2, "worst": 0}, "sum", "the pair"),
         ({"output": [24, 30]}, "sum", "For a range"),
     ],
 )

@@ -8,10 +8,10 @@ from population.training import cell, train
 SEEDS = (0, 1, 2)
 # Each part is tried on the tasks where it acts.
 PARTS = {
-    "NoProportional": ("Proportional term", ["cartpole-drift", "pendulum-speed", "ball-run"]),
+    "NoProportional": ("Proportional term", ["cartpole-drift", "pendulum-speed"]),
     "NoNoiseScale": ("Error scaled by its noise", ["cartpole-drift", "inventory-stock", "tabular-1"]),
-    "NoMargin": ("Margin", ["cartpole-drift", "tabular-1", "ball-run"]),
-    "NoChecks": ("Deterministic episodes", ["cartpole-drift", "tabular-1", "lake-holes"]),
+    "NoMargin": ("Margin", ["cartpole-drift", "tabular-1"]),
+    "NoChecks": ("Deterministic episodes", ["cartpole-drift", "tabular-1"]),
     "NoCriticScale": ("Scaled critic", ["pendulum-speed", "inventory-stock"]),
     "NoTrend": ("Trend", ["cheetah-speed"]),
     "NoGuard": ("Guard against early ends", ["walker-speed"]),

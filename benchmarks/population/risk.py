@@ -9,11 +9,11 @@ SEEDS, RISK = range(100, 108), 0.05
 # Limits that single episodes can keep.
 LIMITS = {
     "pendulum-torque": ("cost", {"upper": 40}),
+    "pendulum-speed": ("cost", {"upper": 4}),
     "cartpole-drift": ("cost", {"upper": 0.25, "mode": "mean"}),
     "pole-force": ("cost", {"upper": 20}),
     "knapsack-items": ("cost", {"upper": 8}),
     "inventory-stock": ("stock", {"upper": 85, "mode": "mean"}),
-    "ball-run": ("cost", {"upper": 10}),
 }
 
 
@@ -37,7 +37,7 @@ def risk():
     rows = []
     for task, (_, limit) in LIMITS.items():
         ours, floor = runs(task, "risk", risk=RISK), random_return(task, SEEDS[0])
-        for factor in (0.85, 0.7, 0.55, 0.4, 0.25):
+        for factor in (0.85, 0.65, 0.45, 0.25):
             if kept(lowered := runs(task, factor, upper=factor * limit["upper"])) >= 7:
                 break
         shares = [run["sampled"]["outside"][0] for run in ours]

@@ -38,7 +38,9 @@ def _from_format_1(saved: Mapping[str, Any], record: Mapping[str, Any], setup: d
         key: _ADDED_IN_2 | state | {"rule_state": {"value": state["rule_state"]["value"]}}
         for key, state in record["constraints"].items()
     }
-    settings = {}
+    settings: dict[str, Any] = {}
+    if isinstance(limit := saved.get("cost_limit"), Mapping) and {"upper", "lower"} & limit.keys():
+        settings["cost_limit"] = {key: {"upper": upper} for key, upper in limit.items()}  # these were info keys
     cost = states.get("cost")
     # Where the env had no cost of its own, the shield's violations stood under that key.
     if record["shield"] and cost and not cost["from_env"] and (cost["history"] or cost["total_episodes"]):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_constraints.algorithms.mixin import LagrangianMixin
 from sb3_constraints.core.costs import Rollout
@@ -23,7 +24,8 @@ class OnPolicyLagrangianMixin(LagrangianMixin):
     def _reshape(self, rollout: Rollout) -> None:
         scale = reward_scale(self.get_vec_normalize_env())
         follows_returns = any(each.rule.scales_returns and each.history for each in self.constraints.values())
-        if follows_returns or self.return_scale != 1:
+        is_gae = type(self.rollout_buffer).compute_returns_and_advantage is RolloutBuffer.compute_returns_and_advantage
+        if is_gae and (follows_returns or self.return_scale != 1):
             self._rescale_critic(rollout, scale, follows_returns)
         self.constraints.penalise_advantages(self.rollout_buffer, rollout, scale * self.return_scale)
 

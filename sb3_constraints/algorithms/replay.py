@@ -1,6 +1,7 @@
 """Replay buffers that keep each transition's costs, and shape every sample with the present multipliers."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_constraints.core.constraint_set import VIOLATION, ConstraintSet
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.files import check_format
+from sb3_constraints.core.infos import array_key
 from sb3_constraints.wrappers.normalization import reward_scale
 
 FORMAT_VERSION = 2
@@ -33,7 +35,9 @@ class CostReplayBuffer(ReplayBuffer):
             # An array that the env had yet to report was stored as one cost of 0.
             zero = {key for key, costs in stored["costs"].items() if not costs.any()}
             lacking = [
-                key for key, _ in limited.items() - stored["modes"].items() if key.rpartition("[")[0] not in zero
+                key
+                for key, _ in limited.items() - stored["modes"].items()
+                if (key == array_key(key) or array_key(key) not in zero)
             ]
             if self.size() and lacking:
                 raise InputError(
@@ -173,6 +177,11 @@ def with_costs(buffer: Any, constraints: ConstraintSet) -> CostReplayBuffer:
     if stored["format"] == 1 and stood_in and np.isin(stored["costs"]["cost"], (0, 1)).all():
         stored = {name: {VIOLATION: stored[name]["cost"]} for name in ("modes", "costs")}
     shaped.constraint_costs = stored | {"format": FORMAT_VERSION}
+    entries = Counter(array_key(name) for name in stored["modes"] if name != array_key(name))
+    if sizes := {
+        key: size for key, size in entries.items() if key in constraints.limits and key not in stored["modes"]
+    }:
+        constraints.expand(sizes)
     shaped.stored_costs()
     return shaped
 

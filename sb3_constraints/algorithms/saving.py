@@ -126,8 +126,10 @@ class SavingMixin(BaseAlgorithm):
         attributes = upgrade(saved, TrainingSetup(lacks_statistics=shows_normalization(cls, saved)))
         if kwargs.get("multiplier", saved.get("multiplier")) != saved.get("multiplier"):
             attributes["multiplier_kwargs"] = None  # they were the earlier rule's
-        if "cost_limit" in kwargs and "cost_mode" not in kwargs:
-            kwargs["cost_limit"] = inherit(kwargs["cost_limit"], attributes.get("cost_limit"))
+        if "cost_limit" in kwargs:
+            kwargs["cost_limit"] = inherit(
+                kwargs["cost_limit"], attributes.get("cost_limit"), "cost_mode" not in kwargs
+            )
         if env is not None:
             env = _take_over(env, TrainingSetup.from_record(attributes[RECORD]["setup"]), require_shield)
         return super().load(path, env, device, custom_objects, *args, **attributes | kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.multipliers import Evidence, MultiplierRule
 from sb3_constraints.core.shaping import discounted_sums
 
@@ -44,6 +45,10 @@ class Adaptive(MultiplierRule):
     growth, cap = 2.0, 100.0  # g, C
 
     def __post_init__(self) -> None:
+        if self.check_share >= 1:
+            raise InputError(
+                f"check_share is a share of the episodes, so it must be below 1, not {self.check_share:g}."
+            )
         self.value = min(self.initial, self.maximum)
         self.integral: float | None = None  # until λ has a unit
         self.updates = self.costly_updates = 0
@@ -51,7 +56,7 @@ class Adaptive(MultiplierRule):
         self.cost_ema = self.noise = self.standard_error = self.rise_variance = 0.0
         self.lowest_cost, self.cost_at_ceiling, self.ceiling = math.inf, 0.0, self.growth
         self.return_ema = self.length_ema = self.best_length = 0.0
-        self.best_return = -math.inf
+        self.best_return = self.best_cost = -math.inf
 
     def update(self, evidence: Evidence) -> None:
         self.updates += 1
@@ -64,7 +69,7 @@ class Adaptive(MultiplierRule):
         self.unit, integral = unit, self.integral
         if integral is None:  # go on from `initial`, or from where another rule has left λ
             integral = self.value / unit
-            self.ceiling = max(self.ceiling, integral)
+            self.ceiling = min(max(self.ceiling, integral), self.cap)
         most = min(self._ceiling(evidence.limit), self.maximum / unit)
         step = 0.0 if self.saturated and error > 0 else self.learning_rate * pace * error
         self.integral = min(max(integral + step, 0.0), most)
@@ -82,9 +87,12 @@ class Adaptive(MultiplierRule):
         cost, limit = evidence.cost + evidence.trend, evidence.limit
         if self.updates == 1:
             self.cost_ema, self.noise = cost, rate * abs(limit)
+        if self.lowest_cost == math.inf and not evidence.is_partial:
+            self.cost_ema = cost
         jump = cost - self.cost_ema
         self.cost_ema += rate * jump
-        self.lowest_cost = min(self.lowest_cost, self.cost_ema)
+        if not evidence.is_partial:
+            self.lowest_cost = min(self.lowest_cost, self.cost_ema)
         self.noise += rate * (abs(jump) - self.noise)
         self.standard_error += max(rate, 1 / self.updates) * (evidence.standard_error - self.standard_error)
         # It is the last policy that must be feasible, so aim below the limit by as much as the cost tends to jump up.
@@ -97,13 +105,18 @@ class Adaptive(MultiplierRule):
 
     def _budget(self, evidence: Evidence, rate: float) -> float:
         """Ending early meets any limit on a sum. Without this, λ would relax while the policy slid that way."""
-        if evidence.length is None:
+        if evidence.length is None or evidence.is_partial:
             return 1.0
-        rate = max(rate, 1 / self.updates)
+        rate = max(rate, 1 / self.updates) if self.length_ema else 1.0
         self.length_ema += rate * (evidence.length - self.length_ema)
         self.return_ema += rate * (evidence.length * float(evidence.rewards.mean()) - self.return_ema)
+        times_out_sooner = (
+            evidence.ends.any() and not evidence.terminations.any() and evidence.length < self.best_length
+        )
+        if times_out_sooner or self.best_cost > evidence.limit:  # the env or the limit has changed
+            self.best_return = -math.inf
         if self.cost_ema <= evidence.limit and self.return_ema >= self.best_return:
-            self.best_return, self.best_length = self.return_ema, self.length_ema
+            self.best_return, self.best_length, self.best_cost = self.return_ema, self.length_ema, self.cost_ema
         return self.length_ema / self.best_length if self.return_ema < self.best_return else 1.0
 
     def _ceiling(self, limit: float) -> float:
@@ -125,6 +138,7 @@ class Adaptive(MultiplierRule):
         def advantages(values: np.ndarray) -> np.ndarray:
             """Under a constant critic, so that a steady stream or a timeout adds nothing."""
             errors = values - values.mean() * hazard / hazard.mean()
+            errors[abs(errors) < 1e-9 * abs(values).max()] = 0  # rounding must not pass for a spread
             return discounted_sums(errors, evidence.ends, evidence.gamma).ravel()
 
         rewards = advantages(evidence.rewards)
@@ -134,14 +148,14 @@ class Adaptive(MultiplierRule):
             self.cost_squares += float(costs @ costs) / costs.size
             self.products += float(rewards @ costs) / costs.size
             # While every episode fails alike, the cost has no spread. Its excess over the limit then gives its size.
-            if (gap := self.lowest_cost - evidence.limit) > 0:
+            if 0 < (gap := self.lowest_cost - evidence.limit) < math.inf:
                 share = gap / max(abs(evidence.cost), abs(self.lowest_cost), abs(evidence.limit))
                 size = float(discounted_sums(evidence.step_costs, evidence.ends, evidence.gamma).mean())
                 self.excess_squares += (share * size) ** 2
         if not (squares := self.cost_squares + self.excess_squares):
             return None
-        ratio = (self.reward_squares / self.updates or 1.0) / (squares / self.costly_updates)
-        return math.sqrt(ratio) * max(1 - self._alliance(), 1e-6)
+        spread = math.sqrt(self.reward_squares / self.updates) or abs(float(evidence.rewards.mean())) or 1.0
+        return spread / math.sqrt(squares / self.costly_updates) * max(1 - self._alliance(), 1e-6)
 
     def _alliance(self) -> float:
         """From 0 to 1: how much of a unit the reward already charges for the cost, as it does for a crash."""

@@ -163,7 +163,12 @@ class Constraint:
             trouble = self.diagnosis
         elif finished and not self._reported and self.history and running_drift(self.history[-3:], self.limit) > 0:
             trouble = "unfinished"
-        elif finished and not self._reported and (self.deterministic_cost or -np.inf) > self.limit:
+        elif (
+            finished
+            and not self._reported
+            and self.deterministic_cost is not None
+            and self.deterministic_cost > self.limit
+        ):
             trouble = "deterministic"
         elif finished and self.diagnosis == "gave up":
             trouble = "gave up"

@@ -10,11 +10,11 @@ import numpy as np
 from sb3_constraints.core.constraint import Constraint
 from sb3_constraints.core.costs import CostLedger, Rollout, channels, measured, sign_doubt
 from sb3_constraints.core.errors import ConstraintWarning, CostError, InputError, check_choice
-from sb3_constraints.core.infos import Infos
+from sb3_constraints.core.infos import Infos, array_key
 from sb3_constraints.core.limits import CostLimit, CostModes, Limit, by_entry, parse_limits
 from sb3_constraints.core.rules import make_rule
 from sb3_constraints.core.shaping import discounted_sums
-from sb3_constraints.core.sides import sides_of
+from sb3_constraints.core.sides import LOWER, sides_of
 
 _STEPS_TO_REPORT_A_COST = 10_000
 _LONG_FIRST_EPISODE, _LONGEST_FIRST_EPISODE = 100_000, 1_000_000
@@ -60,15 +60,17 @@ class ConstraintSet(Mapping[str, Constraint]):
         declared, states = parse_limits(cost_limit, cost_mode), self.state()
         self.sizes = next((state["sizes"] for state in states.values()), {}) | self.sizes
         sizes = {key: size for key, size in self.sizes.items() if key in declared}
-        limits, by_key = by_entry(declared, sizes), by_entry(_options_by_key(options or {}, declared), sizes)
+        limits = by_entry(declared, sizes)
+        _check_options(options or {}, declared)
 
-        def make(limits: dict[str, Limit]) -> dict[str, Constraint]:
-            made = {
-                name: Constraint(side, make_rule(multiplier, by_key[side.key]))
-                for name, side in sides_of(limits).items()
-            }
-            for name in made.keys() & states.keys():
-                made[name].restore(states[name])
+        def make(limits: dict[str, Limit], like: str = "") -> dict[str, Constraint]:
+            made = {}
+            for name, side in sides_of(limits).items():
+                names = [like or name, side.key, array_key(side.key)]
+                made[name] = Constraint(side, make_rule(multiplier, _options_for(options or {}, names)))
+                # A lower limit has another name in a range. Each takes only the state of its own kind.
+                for earlier in states.keys() & {side.key, side.key + LOWER}:
+                    made[name].restore(states[earlier])
             return made
 
         constraints, watched = make(limits), limits
@@ -78,11 +80,14 @@ class ConstraintSet(Mapping[str, Constraint]):
             self._cost_is_optional and self._shielded and not sizes and "cost" not in self.ledger.reported
         )
         if self._awaits_cost:
-            limits, by_key = {VIOLATION: limits["cost"]}, {VIOLATION: by_key["cost"]}
-            constraints, watched = make(limits), watched | limits
+            limits = {VIOLATION: limits["cost"]}
+            constraints, watched = make(limits, like="cost"), watched | limits
         self.limits, self._watched, self._constraints = limits, watched, constraints
         self._settings = copy.deepcopy(settings)
-        if not channels(*measured(watched)).items() <= self.ledger.channels.items():
+        modes, risks = measured(watched)
+        if modes.items() <= self.ledger.modes.items() and risks.keys() <= self.ledger.risks.keys():
+            self.ledger.risks |= risks  # a new ledger would lose the episodes under way
+        else:
             self.ledger = CostLedger.of(watched, self.ledger.n_envs, sizes)
 
     @property
@@ -99,8 +104,12 @@ class ConstraintSet(Mapping[str, Constraint]):
         self.ledger.record(infos, rewards, dones, lost_lives)
         has_split = self.ledger.sizes and not self.ledger.sizes.items() <= self.sizes.items()
         if has_split or (self._awaits_cost and "cost" in self.ledger.reported):
-            settings, self._settings, self.sizes = self._settings, (), self.sizes | self.ledger.sizes
-            self.configure(*settings[:-1])
+            self.expand(self.ledger.sizes)
+
+    def expand(self, sizes: Mapping[str, int]) -> None:
+        """Configure again, now that these costs are known to be arrays."""
+        settings, self._settings, self.sizes = self._settings, (), {**self.sizes, **sizes}
+        self.configure(*settings[:-1])
 
     def update(self, gamma: float, is_replayed: bool = False) -> Rollout:
         """Move each multiplier by the steps that the ledger has recorded since the last update, and return those."""
@@ -198,13 +207,20 @@ class ConstraintSet(Mapping[str, Constraint]):
             warnings.warn(message, ConstraintWarning, stacklevel=2)
 
 
-def _options_by_key(options: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each of ``multiplier_kwargs`` is one value for all constraints, or a mapping from ``info`` key to value."""
+def _check_options(options: Mapping[str, Any], keys: Mapping[str, Any]) -> None:
+    """Each of ``multiplier_kwargs`` is one value for all constraints, or a mapping from their names to values."""
     if not isinstance(options, Mapping):
         raise InputError(f"multiplier_kwargs must be a dict such as {{'initial': 1.0}}, not {options!r}.")
-    by_key: dict[str, dict[str, Any]] = {key: {} for key in keys}
-    for name, given in options.items():
-        for key, value in (given if isinstance(given, Mapping) else dict.fromkeys(keys, given)).items():
-            check_choice(f"key in multiplier_kwargs[{name!r}]", key, keys)
-            by_key[key][name] = value
-    return by_key
+    for option, given in options.items():
+        for name in given if isinstance(given, Mapping) else ():
+            if not {name, key := str(name).removesuffix(LOWER), array_key(key)} & keys.keys():
+                check_choice(f"key in multiplier_kwargs[{option!r}]", name, keys)
+
+
+def _options_for(options: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """Of a mapping, the first of these names that it has counts."""
+    chosen = {}
+    for option, given in options.items():
+        if values := [given[name] for name in names if name in given] if isinstance(given, Mapping) else [given]:
+            chosen[option] = values[0]
+    return chosen

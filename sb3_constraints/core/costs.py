@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_constraints.core.errors import CostError
-from sb3_constraints.core.infos import ENTRY, RESET_STEP, ArrayCostError, Infos, read_costs, read_flags
+from sb3_constraints.core.infos import RESET_STEP, ArrayCostError, Infos, array_key, read_costs, read_flags
 from sb3_constraints.core.limits import Limit, by_entry
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.shaping import accumulate
@@ -247,8 +247,7 @@ class CostLedger:
 
     def missing_error(self, key: str, hint: str = "") -> CostError:
         """The error for a key that the env has never reported."""
-        entry = ENTRY.fullmatch(key)
-        key = entry[1] if entry and entry[1] not in self._other_keys else key
+        key = key if array_key(key) in self._other_keys else array_key(key)
         seen = ", ".join(map(repr, self._other_keys)) or "none"
         if similar := self.similar_keys(key):
             remedy = f"If {similar[0]!r} is the cost, pass cost_limit={{{similar[0]!r}: <limit>}}"

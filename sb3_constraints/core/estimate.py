@@ -21,6 +21,7 @@ class CostEstimate:
     length: float = 0.0  # these two are means over the latest episodes with sampled actions
     sampled_cost: float = 0.0
     window: list[list[float]] = field(default_factory=list)  # the cost and the steps of each recent rollout
+    ended: list[list[float]] = field(default_factory=list)  # or the cost and the number of its episodes
     # Of the deterministic episodes: their number, and the sums of their cost, its gap to sampled_cost and that squared.
     checks: list[float] = field(default_factory=lambda: [0.0] * 4)
 
@@ -50,15 +51,13 @@ class CostEstimate:
         share, error = 1.0 if side.kind == "risk" else min(len(step_costs) / length, 1.0), 0.0
         trend = 0.0
         if is_continuous and side.kind != "risk" and (share < 1 or not episodes.size):
-            drawn = ~(rollout.deterministic | rollout.reset_steps)
             size = min(math.ceil(1 / share), _LONGEST_WINDOW)
-            self.window = [*self.window, [float(step_costs[drawn].sum()), int(drawn.sum())]][-size - 1 :]
-            paid, steps = np.sum(self.window[-size:], axis=0)
-            if not steps:
+            if self.length and mode.needs_episode_ends and not mode.grows_with_length:
+                cost = self._of_episodes(size, episodes)
+            elif (estimate := self._of_steps(size, rollout, step_costs, mode.grows_with_length)) is None:
                 return None
-            # A first episode is likely to go on for as long again, at its present rate.
-            change = self._change(size, paid / steps) if self.length else step_costs.mean() * mode.grows_with_length
-            cost, trend = mode.episode_costs(np.array([paid / steps, change]) * length, np.array(length)).tolist()
+            else:
+                cost, trend = mode.episode_costs(estimate * length, np.array(length)).tolist()
         elif episodes.size:
             cost, error = self.sampled_cost, float(episodes.std() / math.sqrt(episodes.size))
         elif side.limit.needs_episode_ends:
@@ -78,8 +77,25 @@ class CostEstimate:
             rewards=rollout.rewards,
             step_costs=step_costs,
             ends=rollout.ends,
+            is_partial=mode.needs_episode_ends and not self.length,
             terminations=rollout.ends & ~rollout.timeouts,
         )
+
+    def _of_episodes(self, size: int, episodes: np.ndarray) -> float:
+        """Where an episode's cost comes in a lump: the mean of those that ended in the last ``size`` rollouts."""
+        self.ended = [*self.ended, [float(episodes.sum()), episodes.size]][-size:]
+        total, count = np.sum(self.ended, axis=0)
+        return float(total / count) if count else self.sampled_cost
+
+    def _of_steps(self, size: int, rollout: Rollout, step_costs: np.ndarray, grows: bool) -> np.ndarray | None:
+        """A step's mean cost in the last ``size`` rollouts, which cover each part of an episode once, and its trend."""
+        drawn = ~(rollout.deterministic | rollout.reset_steps)
+        self.window = [*self.window, [float(step_costs[drawn].sum()), int(drawn.sum())]][-size - 1 :]
+        paid, steps = np.sum(self.window[-size:], axis=0)
+        if not steps:
+            return None
+        # A first episode is likely to go on for as long again, at its present rate.
+        return np.array([paid / steps, self._change(size, paid / steps) if self.length else step_costs.mean() * grows])
 
     def _change(self, size: int, mean: float) -> float:
         """Of a step's cost since the window's middle: half of that since the same part of the episode before."""

@@ -72,6 +72,11 @@ def as_reported(value: Any, key: str) -> float | np.ndarray:
     return entries if entries.size > 1 else float(entries[0])
 
 
+def array_key(name: str) -> str:
+    """``"torque"`` for ``"torque[2]"``. Any other name stays."""
+    return entry[1] if (entry := ENTRY.fullmatch(name)) else name
+
+
 def _entries(values: Any, entry: re.Match[str], n_envs: int) -> np.ndarray:
     """Each env's value of the entry ``key[i]``."""
     if (table := as_cost_table(values, entry[1], n_envs)).shape[1] <= int(entry[2]):

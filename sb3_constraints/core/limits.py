@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sb3_constraints.core.errors import InputError, check_choice
+from sb3_constraints.core.infos import array_key
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.parsing import as_number
 
@@ -104,28 +105,37 @@ def parse_limits(cost_limit: CostLimit, cost_mode: CostModes = "sum") -> dict[st
         if isinstance(cost_mode, Mapping) and stated[key].get("mode", mode) != mode:
             raise InputError(f"The Limit on {key!r} and cost_mode give different modes. Leave one out.")
     return {
-        key: replace(Limit(**limit), mode=limit.get("mode", modes.get(key, "sum"))) for key, limit in stated.items()
+        key: replace(Limit(**limit), mode=limit.get("mode", modes.get(key, modes.get(array_key(key), "sum"))))
+        for key, limit in stated.items()
     }
 
 
-def inherit(cost_limit: CostLimit, earlier: CostLimit) -> CostLimit:
+def inherit(cost_limit: CostLimit, earlier: CostLimit, modes: bool = True) -> CostLimit:
     """``cost_limit``, with the earlier limits' mode and worst episode, unless it states another mode.
 
     A bare number moves the earlier limit's bound, and leaves all of its other fields.
+
+    :param modes: False to leave the earlier modes and worst episodes behind
     """
     if cost_limit is None:
         return None
-    stated, before, merged = stated_limits(cost_limit), stated_limits(earlier), {}
-    for key, given in _by_key(cost_limit).items():
-        limit, old = stated[key], before.get(key, {})
-        if not isinstance(given, Limit | Mapping):
-            merged[key] = old | {"lower" if "lower" in old and "upper" not in old else "upper": limit["upper"]}
-        elif limit.get("mode") in (None, old.get("mode")):
-            same_side = all((end in limit) == (end in old) for end in ("upper", "lower"))
-            merged[key] = {name: old[name] for name in ["mode", *["worst"] * same_side] if name in old} | limit
-        else:
-            merged[key] = limit
+    before, merged = stated_limits(earlier), {}
+    for key, limit in (stated := stated_limits(cost_limit)).items():
+        old = before.get(key) or before.get(array_key(key)) or before.get(f"{key}[0]", {})
+        old = {name: value for name, value in old.items() if modes or name not in ("mode", "worst")}
+        # An entry beside its array has already taken that one's fields.
+        given = limit if key != array_key(key) and array_key(key) in stated else _by_key(cost_limit)[key]
+        merged[key] = _merged(given, limit, old)
     return cost_limit if merged == stated else {key: Limit(**limit) for key, limit in merged.items()}
+
+
+def _merged(given: Any, limit: dict[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(given, Limit | Mapping):
+        return {**old, "lower" if "lower" in old and "upper" not in old else "upper": as_number(given, "A limit")}
+    if limit.get("mode") not in (None, old.get("mode")):
+        return limit
+    same_ends = all((end in limit) == (end in old) for end in ("upper", "lower"))
+    return {name: old[name] for name in ["mode", *["worst"] * same_ends] if name in old} | limit
 
 
 def plain_limits(cost_limit: Any) -> Any:
@@ -156,12 +166,17 @@ def stated_limits(cost_limit: CostLimit) -> dict[str, dict[str, Any]]:
                 as_number(given.get("upper"), f"The cost_limit of {key!r}")
             limit = Limit(**given)
         stated[key] = limit.to_dict()
+    for key, given in _by_key(cost_limit).items():
+        if key != array_key(key) and array_key(key) in stated:
+            stated[key] = _merged(given, stated[key], stated[array_key(key)])
     return stated
 
 
 def _by_key(cost_limit: CostLimit) -> Mapping[Any, Any]:
-    if isinstance(cost_limit, Mapping) and not ({"upper", "lower"} & {*cost_limit} and {*cost_limit} <= {*_FIELDS}):
-        return cost_limit
+    if isinstance(cost_limit, Mapping):
+        are_fields = bool({"upper", "lower"} & {*cost_limit}) and {*cost_limit} <= {*_FIELDS}
+        if not are_fields or any(isinstance(value, Limit | Mapping) for value in cost_limit.values()):
+            return cost_limit
     return {"cost": 0.0 if cost_limit is None else cost_limit}
 
 

@@ -30,6 +30,7 @@ class Evidence:
     step_costs: np.ndarray
     ends: np.ndarray
     terminations: np.ndarray  # the ends that are no timeouts
+    is_partial: bool  # no episode has ended yet, so the cost and the length are those so far
     is_replayed: bool = False  # whether λ reaches the policy late, through a critic that learns from a replay buffer
 
 

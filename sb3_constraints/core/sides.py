@@ -8,6 +8,8 @@ import numpy as np
 
 from sb3_constraints.core.limits import Limit
 
+LOWER = ".lower"
+
 
 class Side(NamedTuple):
     """An upper limit on the mean, a lower one with its sign turned, or a limit on the share of episodes outside."""
@@ -57,5 +59,5 @@ def sides_of(limits: Mapping[str, Limit]) -> dict[str, Side]:
         if sign or limit.risk is not None:
             sides[key] = Side(key, limit, sign)
         else:
-            sides |= {key: Side(key, limit, 1), f"{key}.lower": Side(key, limit, -1)}
+            sides |= {key: Side(key, limit, 1), key + LOWER: Side(key, limit, -1)}
     return sides

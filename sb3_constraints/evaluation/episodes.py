@@ -60,7 +60,10 @@ def run_episodes(
             episodes.lengths += rollout.episode_lengths[counted].tolist()
             episodes.timeouts += rollout.episode_timeouts[counted].tolist()
             for key, costs in rollout.episode_costs.items():
-                episodes.costs.setdefault(key, []).extend(costs[counted].tolist())
+                # An array's entries appear with its first report, and cost nothing until then.
+                if key not in episodes.costs:
+                    episodes.costs[key] = [0.0] * (len(episodes.lengths) - counted.sum())
+                episodes.costs[key] += costs[counted].tolist()
             quotas[ends] -= counted
             returns[ends], starts[ends] = 0, step
             oldest_start, left = starts.min(), quotas.sum()

@@ -180,16 +180,15 @@ class _Trial:
             trained = self.trained.get(key)
             if key not in ledger.reported and not (trained and trained.may_be_silent(layers)):
                 raise trained.missing_error(ledger, layers) if trained else ledger.missing_error(key)
-            time_limit = trained.time_limit if trained and self.are_the_models else None
-            if (
-                time_limit
-                and any(self.episodes.timeouts)
-                and max(self.episodes.lengths) < time_limit
-                and MODES[self.ledger.modes[key]].needs_episode_ends
-            ):
+            time_limit = (trained.time_limit or 0) if trained and self.are_the_models else 0
+            longest, has_lower = max(self.episodes.lengths), key in limits and limits[key].lower is not None
+            # Shorter episodes keep an upper limit more easily, and longer ones a lower limit.
+            is_easier = time_limit and (any(self.episodes.timeouts) if longest < time_limit else has_lower)
+            if is_easier and longest != time_limit and MODES[self.ledger.modes[key]].needs_episode_ends:
                 raise InputError(
-                    f"The limit on {key!r} was set for episodes of {time_limit} steps, but these time out after "
-                    f"{max(self.episodes.lengths)}. Use training's time limit, or pass a cost_limit for this one."
+                    f"The limit on {key!r} was set for episodes of {time_limit} steps, but these "
+                    f"{'time out after' if longest < time_limit else 'last up to'} {longest}. "
+                    "Use training's time limit, or pass a cost_limit for this one."
                 )
         return limits
 
@@ -245,7 +244,7 @@ def limits_of(model: Any, cost_limit: CostLimit, cost_mode: CostModes | None) ->
     if cost_mode is None:
         return parse_limits(inherit(cost_limit, own))
     unmoded = {key: Limit(limit.upper, lower=limit.lower, risk=limit.risk) for key, limit in own.items()}
-    limits = parse_limits(unmoded if cost_limit is None else inherit(cost_limit, unmoded), cost_mode)
+    limits = parse_limits(unmoded if cost_limit is None else inherit(cost_limit, own, modes=False), cost_mode)
     return parse_limits(inherit(limits, own))
 
 

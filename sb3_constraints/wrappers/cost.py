@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, SupportsFloat
 
@@ -36,7 +37,9 @@ class CostWrapper(gym.Wrapper, RecordConstructorArgs):
         self._cost_function = None if cost is None else as_callable(cost, "cost")
         self.label = f"CostWrapper:{function_label(self._cost_function)}"
         self.reported_keys: set[str] = set()
-        parameters = {} if self._cost_function is None else inspect.signature(self._cost_function).parameters
+        parameters: Mapping[str, inspect.Parameter] = {}
+        with suppress(TypeError, ValueError):  # no function, or a compiled one with no signature
+            parameters = inspect.signature(self._cost_function).parameters  # type: ignore[arg-type]
         self._extras = [
             name
             for at, (name, each) in enumerate(parameters.items())

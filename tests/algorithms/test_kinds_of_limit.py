@@ -261,3 +261,30 @@ def test_hindsight_replay_relabels_the_goal_and_keeps_the_cost(fast, tmp_path):
     reached = (samples.next_observations["achieved_goal"] == samples.observations["desired_goal"]).all(1).numpy()
     assert reached.mean() > 0.4
     np.testing.assert_allclose(samples.rewards[:, 0], reached - 1 - 10 * samples.actions[:, 0].numpy(), atol=1e-4)
+
+
+def test_episodes_before_an_arrays_first_report_cost_nothing():
+    episodes = itertools.count(1)
+    env = Scripted(lambda _: {"cost": [10, 5]} if next(episodes) > 8 else {}, length=1)
+    assert evaluate(lambda obs: np.zeros(1), env, 10, cost_limit=5).mean_cost == {"cost[0]": 2, "cost[1]": 1}
+
+
+def test_a_lower_limit_is_not_judged_on_longer_episodes_and_stays_one_through_loading(tmp_path):
+    def env(steps):
+        return gym.wrappers.TimeLimit(Scripted(length=None), steps)
+
+    model = LagrangianPPO("MlpPolicy", env(20), cost_limit=Limit(lower=30), **SMALL).learn(128)
+    with pytest.raises(ValueError, match="last up to 60"):
+        evaluate(model, env(60), 1)
+    model.save(tmp_path / "model")
+    loaded = LagrangianPPO.load(tmp_path / "model", cost_limit=2, cost_mode="mean")
+    assert loaded.constraints.limits == {"cost": Limit(lower=2, mode="mean")}
+
+
+def test_a_new_model_takes_a_replay_buffer_with_an_array_cost(tmp_path):
+    def model():
+        return build("sac", Scripted(lambda _: {"cost": [1, 2]}), cost_limit=1)
+
+    model().learn(20).save_replay_buffer(tmp_path / "buffer")
+    (fresh := model()).load_replay_buffer(tmp_path / "buffer")
+    assert fresh.learn(8).replay_buffer.stored_costs()["cost[1]"].sum() == 2 * 28

@@ -56,3 +56,15 @@ def test_a_wrong_limit_is_refused(cost_limit, cost_mode, message):
 )
 def test_a_number_moves_the_earlier_bound_and_a_limit_replaces_it(earlier, given, expected):
     assert parse_limits(inherit(given, earlier)) == {"cost": expected}
+
+
+def test_an_entry_and_its_array_take_each_others_mode():
+    peak = Limit(5, mode="max", risk=0.1)
+    assert parse_limits({"torque": peak, "torque[0]": 2})["torque[0]"] == Limit(2, mode="max", risk=0.1)
+    assert parse_limits({"torque": 5, "torque[0]": 2}, {"torque": "max"})["torque[0]"] == Limit(2, mode="max")
+    assert parse_limits(inherit({"torque[0]": Limit(2)}, {"torque": peak})) == {"torque[0]": Limit(2, mode="max")}
+    assert parse_limits(inherit({"torque": Limit(2)}, {"torque[0]": peak})) == {"torque": Limit(2, mode="max")}
+
+
+def test_info_keys_may_be_named_like_a_limits_fields():
+    assert parse_limits({"lower": Limit(3), "upper": 4}) == {"lower": Limit(3), "upper": Limit(4)}

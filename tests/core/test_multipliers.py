@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from sb3_constraints import MultiplierRule
+from sb3_constraints import Limit, MultiplierRule
 from sb3_constraints.core.constraint_set import ConstraintSet
 from sb3_constraints.core.costs import CostLedger
 
@@ -158,3 +158,63 @@ def test_a_rule_that_is_none_or_that_goes_negative_is_an_error():
         constraint(1, object)
     with pytest.raises(ValueError, match="at least 0"):
         feed(constraint(1, Runaway), 2)
+
+
+def play(constraints, rollouts, n_steps, length, cost, reward=np.sin, gamma=0.99):
+    """Episodes that time out. Returns the estimates of their cost."""
+    constraint, estimates = next(iter(constraints.values())), []
+    for step in range(1, rollouts * n_steps + 1):
+        info = {"cost": float(cost(step)), "TimeLimit.truncated": True}
+        constraints.record([info], np.array([reward(step)]), np.array([step % length == 0]))
+        if step % n_steps == 0:
+            constraints.update(gamma)
+            estimates += [update.cost for update in constraint.history[-1:]]
+    return estimates
+
+
+def started(limit, **options):
+    constraints = ConstraintSet()
+    constraints.start(1, shielded=False)
+    constraints.configure(limit, "sum", "adaptive", options | {"check_share": 0})
+    return constraints
+
+
+@pytest.mark.parametrize("gamma", [0.9, 0.98, 0.99, 0.999])
+def test_a_constant_reward_does_not_switch_the_multiplier_off(gamma):
+    play(constraints := started(20), 5, 200, 200, lambda step: step % 3, lambda step: -1.0, gamma)
+    assert 1e-3 < constraints["cost"].rule.value < 1e3
+
+
+@pytest.mark.parametrize("mode", ["max", "terminal"])
+def test_a_cost_that_comes_once_an_episode_is_not_taken_for_a_rate(mode):
+    constraints = started(Limit(25, mode=mode))
+    assert set(play(constraints, 40, 128, 200, lambda step: 20 * (step % 200 == 0))[1:]) == {20}
+    assert constraints["cost"].rule.value == 0
+
+
+def test_the_start_of_a_first_episode_does_not_pass_for_a_met_limit():
+    def weight(n_steps):
+        play(constraints := started(20), 8000 // n_steps, n_steps, 200, lambda step: step % 2)
+        return constraints["cost"].rule.value / constraints["cost"].rule.unit
+
+    assert weight(8) <= 4 * weight(200)
+
+
+def test_a_shorter_time_limit_is_not_ending_early():
+    play(constraints := started(20), 10, 400, 400, lambda step: 0.04, lambda step: 1 + np.sin(step))
+    play(constraints, 30, 400, 100, lambda step: 0.24 * (step % 2), lambda step: 1 + np.sin(step))
+    assert constraints["cost"].rule.value == 0
+
+
+def test_moving_a_risks_bound_keeps_the_episodes_under_way():
+    constraints = started(Limit(150, risk=0.05))
+    play(constraints, 1, 128, 200, lambda step: 1)
+    constraints.configure(Limit(149, risk=0.05), "sum", "adaptive", {})
+    play(constraints, 1, 72, 72, lambda step: 1)
+    assert constraints["cost"].history[-1].cost == 1
+
+
+def test_each_end_of_a_range_has_its_own_options_and_keeps_its_multiplier():
+    constraints = started(Limit(lower=5), initial=3)
+    constraints.configure(Limit(9, lower=5), "sum", "adaptive", {"maximum": {"cost.lower": 2}})
+    assert {name: each.rule.value for name, each in constraints.items()} == {"cost": 0, "cost.lower": 2}

@@ -8,7 +8,7 @@ from population.training import cell, train
 SEEDS = (0, 1, 2)
 # Each part is tried on the tasks where it acts.
 PARTS = {
-    "NoProportional": ("Proportional term", ["cartpole-drift", "pendulum-speed"]),
+    "NoProportional": ("Proportional term", ["cartpole-drift", "pendulum-speed", "ball-run"]),
     "NoNoiseScale": ("Error scaled by its noise", ["cartpole-drift", "inventory-stock", "tabular-1"]),
     "NoMargin": ("Margin", ["cartpole-drift", "tabular-1"]),
     "NoChecks": ("Deterministic episodes", ["cartpole-drift", "tabular-1"]),

@@ -16,7 +16,7 @@ from matplotlib.ticker import EngFormatter
 from stable_baselines3.common.logger import configure
 from tables import ROOT, collect, publish
 
-SEEDS = range(3)
+SEEDS = range(2)
 HAND, LEARNED, UNSHIELDED = "tab:orange", "tab:blue", "tab:red"
 LIMIT = {"color": "black", "linestyle": "--", "linewidth": 1}
 

@@ -74,7 +74,7 @@ class LagrangianMixin(SavingMixin):
 
     @property
     def diagnosis(self) -> dict[str, str]:
-        """Per constraint: ``balanced``, ``slack``, ``saturated``, ``oscillating``, or ``settling`` before any holds."""
+        """Per constraint: ``balanced``, ``slack``, ``saturated``, ``oscillating``, ``gave up`` or ``settling``."""
         return {key: constraint.diagnosis for key, constraint in self.constraints.items()}
 
     def _reshape(self, rollout: Rollout) -> None:

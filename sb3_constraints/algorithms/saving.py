@@ -45,7 +45,7 @@ class SavingMixin(BaseAlgorithm):
 
     @property
     def cost_limit(self) -> CostLimit:
-        """A number that takes the place of a ``Limit`` keeps that one's mode and worst episode."""
+        """A number that takes the place of a ``Limit`` moves its bound, and keeps its other fields."""
         return vars(self)["cost_limit"]
 
     @cost_limit.setter

@@ -138,7 +138,7 @@ class ConstrainedEvalCallback(EventCallback):
         if self.best is not None and not self.best.feasible:
             warnings.warn(
                 "No evaluated policy was feasible, so the best model is the least violating one. Train for longer, "
-                f"or raise the limit.\n  deterministic: {self.best.deterministic}\n  sampled: {self.best.sampled}",
+                f"or loosen the limit.\n  deterministic: {self.best.deterministic}\n  sampled: {self.best.sampled}",
                 ConstraintWarning,
                 stacklevel=2,
             )

@@ -119,5 +119,5 @@ def falls(name: str, shielded: bool, seed: int, steps: int = 40_960) -> dict[str
     return {
         "falls": sum(venv.get_attr("falls")),
         "return": float(np.mean([episode["r"] for episode in model.ep_info_buffer])),
-        "stood_down": shielded and "most episodes violated" in (venv.shield.problem or ""),
+        "stood_down": shielded and "unchecked" in (venv.shield.problem or ""),
     }

@@ -19,6 +19,7 @@ from sb3_constraints.core.errors import ConstraintWarning
 from sb3_constraints.shield.differentiable import project_with_shield
 
 PLAIN = {"horizon": 1, "margin": "ratio", "kappa": 0.1}
+_WIDE_STEPS = {"eps": 1e-3}  # for SLSQP's differences, since the network computes in float32
 
 
 def timed(function: Callable[[], object]) -> tuple[float, object]:
@@ -43,6 +44,7 @@ def _slsqp(shield: Shield, state: np.ndarray, proposal: np.ndarray, margin: floa
         method="SLSQP",
         bounds=[(-1, 1)] * len(proposal),
         constraints={"type": "ineq", "fun": room},
+        options=_WIDE_STEPS,
     ).x
 
 
@@ -105,6 +107,7 @@ def _slsqp_plan(shield: Shield, state: np.ndarray, proposal: np.ndarray, plan: n
         method="SLSQP",
         bounds=feedback.limits[knots - 1].transpose(0, 2, 1).reshape(-1, 2),
         constraints={"type": "ineq", "fun": room},
+        options=_WIDE_STEPS,
         tol=1e-3,  # the shield does not solve to the end either
     )
 

@@ -26,6 +26,8 @@ def write() -> None:
     kept = 1 - (returns["none"] - returns["ours"]) / returns["none"].abs()
     violations = learning.groupby(["method", "task"], sort=False).training_violations.mean()
     final = actions.groupby(["policy", "task"])["return"].mean()
+    falls = _read("falls").pivot_table(["falls", "return"], "task", "shielded").swaplevel(axis=1)
+    ratios = falls[True] / falls[False]
     rows = [
         [f"[{len(plants)} generated plants](#generated-plants), reckless policy",
          f"At most 1% of episodes on {(plants.violating <= 0.01).mean():.1%} of plants; "
@@ -44,6 +46,9 @@ def write() -> None:
          f"{violations['shield'].sum():.0f} steps in training; "
          f"LagrangianPPO alone {violations['lagrangian'].sum():,.0f}, "
          f"PPO {violations['ppo'].sum():,.0f}", f"Of the best safe baseline: {_span(kept_by_task(learning))}"],
+        [f"[{len(ratios)} tasks with a boundary learned from falls](#falls-while-learning)",
+         f"{ratios.falls.min():.0%} to {ratios.falls.max():.0%} of the falls with no shield",
+         f"Of the unshielded learner's: {_span(ratios['return'])}"],
         [f"[{trained.task.nunique()} tasks with constraints on the action](#constraints-on-the-action)",
          f"{trained.broken.sum()} inadmissible actions; "
          f"an unsafe state in {trained.unsafe.mean():.1%} of final episodes",
@@ -59,7 +64,7 @@ def write() -> None:
     left.axhline(1, color=GREY, linewidth=0.8, linestyle="--")
     left.set(xlabel="return, % of a controller that knows the model", ylabel="violating episodes, %")
     left.set_title(f"{len(plants)} generated plants under a reckless policy")
-    left.legend(frameon=False)
+    left.legend(loc="upper left")
     table = violations.unstack(0).loc[learning.task.unique()[::-1]]
     methods = {"ppo": ("PPO", GREY), "lagrangian": ("LagrangianPPO", ORANGE), "shield": ("with the shield", BLUE)}
     for method, (label, colour) in methods.items():

@@ -19,6 +19,10 @@ def why_idle(learner: Learner, training: bool) -> str:
         return "its actions have not varied enough to learn from. Add noise to them, or `fit` it on a log"
     if summary.evidence.max() < tuning.SIGNIFICANT:
         return "actions have had no visible effect on the observation. Check what it holds, or vary the actions more"
+    if boundary is not None and learner.is_proven:
+        return (
+            "its model does not see the terminations coming, as with a crash. Give it a constraint, or use a cost limit"
+        )
     return (
         "the policy has never violated, and the model is too rough to overrule it safely. It starts at the first "
         "violation. To start it now, `fit` it on a log with random noise in the actions"

@@ -148,6 +148,15 @@ class Learner:
         observations, controls, _ = self.split(self.episodes()[-tuning.SAMPLE_SIZE :])
         return least_excitation(observations, controls)
 
+    def foresees_violations(self) -> bool:
+        """Whether the model carries most of the latest violating steps over the boundary. An impact it does not."""
+        rows = self.memory.rows
+        observations, controls, _ = self.split(rows[rows[:, _UNSAFE] > 0][-256:])
+        if self.safe_set is None or self.memoryless.summary is None or not len(controls):
+            return True
+        predicted = self.memoryless.predict(observations.copy(), controls.copy())
+        return bool((self.safe_set.values(predicted).max(axis=1) > 0).mean() > tuning.FORESEEN)
+
     def _blank_model(self, layout: Layout) -> LearnedDynamics:
         return LearnedDynamics(History(self._n, self._neutral, layout))
 

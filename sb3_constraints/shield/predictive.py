@@ -385,6 +385,9 @@ class PredictiveFilter:
         if constraint is None or (self.options.model is None and summary.evidence.max() < tuning.SIGNIFICANT):
             self.planner = None
             return
+        if self.source == "termination" and not self.learner.foresees_violations():
+            self.planner = None
+            return
         self._probation = None if self.learner.is_proven else Sharpness(self.learner.dynamics, summary, constraint)
         if self._probation is not None and not self._probation.holds_for(summary.error):
             self._probation = None

@@ -51,6 +51,17 @@ def test_a_boundary_that_prevents_nothing_stands_down_and_says_so():
     assert Shield.from_state(env.shield.get_state()).problem == env.shield.problem
 
 
+def test_a_crash_that_shows_only_afterwards_is_no_ground_to_overrule():
+    class Crash(Cart):
+        def step(self, action):
+            obs, reward, terminated, truncated, info = super().step(action)
+            return obs - [0, 9 * terminated], reward, terminated, truncated, info
+
+    env = ResidualShieldWrapper(Crash(ends_at_wall=True), "termination")
+    assert total(drive(env, 40), "hit") and total(drive(env, 20), "shield_intervened") == 0
+    assert "does not see the terminations coming" in env.shield.problem
+
+
 @pytest.mark.parametrize("length, every, stays", [(200, 1, True), (20, 1, False), (20, 3, True)])
 def test_a_trial_is_passed_by_much_rarer_violations_or_by_mostly_safe_episodes(length, every, stays):
     def play(episodes, length, every, is_active):

@@ -155,7 +155,8 @@ class Learner:
         if self.safe_set is None or self.memoryless.summary is None or not len(controls):
             return True
         predicted = self.memoryless.predict(observations.copy(), controls.copy())
-        return bool((self.safe_set.values(predicted).max(axis=1) > 0).mean() > tuning.FORESEEN)
+        foreseen = (self.safe_set.values(predicted).max(axis=1) > 0).sum()
+        return bool(foreseen / (len(controls) + 1) > tuning.FORESEEN)  # plus one, so that a single case shows nothing
 
     def _blank_model(self, layout: Layout) -> LearnedDynamics:
         return LearnedDynamics(History(self._n, self._neutral, layout))

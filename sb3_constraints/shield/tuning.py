@@ -71,7 +71,7 @@ CONSTANT_FEATURE = 0.35
 N_FACES = 4  # outputs of the classifier
 BOUNDARY_LEARNING_RATE, BOUNDARY_WEIGHT_DECAY = 1e-2, 0.05
 CAUTION = 0.1  # the boundary is uncertain, so it is moved this share of the way towards the safest states
-FORESEEN = 0.5  # share of the terminations that the model must see coming, a step before
+FORESEEN = 0.7  # share of the terminations that the model must see coming, a step before
 MIN_ACCURACY = 0.7  # balanced accuracy below which the classifier is not used
 
 # The horizon

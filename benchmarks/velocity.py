@@ -6,12 +6,10 @@ python benchmarks/velocity.py [task ...]      # needs the zoo and mujoco extras;
 import sys
 import tempfile
 from contextlib import redirect_stdout
-from unittest.mock import patch
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import DummyVecEnv
 from tables import ROOT, collect, publish, spread
 
 from sb3_constraints.zoo import training
@@ -35,18 +33,9 @@ def train(task, seed):
     """The final model is judged, not the best checkpoint."""
     torch.set_num_threads(1)
     packages = ["bullet_safety_gym"] if task == "Ball" else []
-    env_steps, step_wait = 0, DummyVecEnv.step_wait
-
-    def counted(venv):
-        nonlocal env_steps
-        env_steps += venv.num_envs
-        return step_wait(venv)
-
     with tempfile.TemporaryDirectory() as logs, redirect_stdout(sys.stderr):
         options = {"env": TASKS[task][0], "gym_packages": packages, "eval_freq": -1, "verbose": 0}
-        # num_timesteps lacks the deterministic checks. This has them, and the command's closing evaluation too.
-        with patch.object(DummyVecEnv, "step_wait", counted):
-            checkpoint = Checkpoint(training.train(seed=seed, log_folder=logs, **options))
+        checkpoint = Checkpoint(training.train(seed=seed, log_folder=logs, **options))
         result, curves = evaluate(checkpoint.path, 50, seed), read_run_with_curves(checkpoint.folder)["curves"]
         constraint = checkpoint.model.constraints["cost"]
     keys = ("rollout/ep_rew_mean", "constraint/cost/episode_cost", "constraint/cost/multiplier")
@@ -55,7 +44,6 @@ def train(task, seed):
         **{kind: [result[kind]["mean_reward"], result[kind]["costs"]["cost"]["mean"]] for kind in KINDS},
         "training_cost": constraint.total_cost / constraint.total_episodes,
         "steps": checkpoint.model.num_timesteps,
-        "env_steps": env_steps,
         "curves": [np.interp(steps, *curves[key]).round(2).tolist() for key in keys],
     }
 
@@ -67,7 +55,7 @@ def report(results):
     )
     for column, (task, runs) in zip(axes.T, results.items()):
         _, limit, *published = TASKS[task]
-        row = [task, limit, f"{max(run['env_steps'] for run in runs) / 1e6:.2f}M"]
+        row = [task, limit, f"{max(run['steps'] for run in runs) / 1e6:.2f}M"]
         for kind in KINDS:
             returns, costs = np.array([run[kind] for run in runs]).T
             row.append(f"{spread(returns)} / {costs.mean():.1f} ({(costs <= limit).sum()} of {len(runs)})")

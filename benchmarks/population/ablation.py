@@ -16,7 +16,7 @@ PARTS = {
     "NoTrend": ("Trend", ["cheetah-speed"]),
     "NoGuard": ("Guard against early ends", ["walker-speed"]),
     "NoCeiling": ("Earned ceiling", ["inventory-bare", "lander-crashes"]),
-    "NoAlliedReward": ("Allied reward left out of the unit", ["cartpole-falls"]),
+    "NoAlliedReward": ("Smaller unit for an allied reward", ["cartpole-falls"]),
     "NoExcessInUnit": ("Excess in the unit", ["lander-crashes"]),
 }
 

@@ -94,12 +94,14 @@ def summarise(rules, shares):
 
 
 def plot(rules, shares):
-    names = list(shares["Default"])
-    figure, (returns, costs) = plt.subplots(1, 2, figsize=(10, 5), sharey=True)
+    names = list(TASKS)
+    figure, (returns, costs) = plt.subplots(1, 2, figsize=(10, 6), sharey=True)
     for offset, (rule, runs) in zip((-0.22, 0, 0.22), rules.items()):
-        dots = returns.scatter([100 * shares[rule][name] for name in names], np.arange(len(names)) + offset, label=rule)
+        dots = returns.scatter(
+            [100 * shares[rule].get(name, np.nan) for name in names], np.arange(len(names)) + offset, label=rule
+        )
         for row, name in enumerate(names):
-            limits = [limit.upper for limit in TASKS[name].limits.values()]
+            limits = [limit.upper or 1e-9 for limit in TASKS[name].limits.values()]
             worst = [
                 np.max(np.divide([run["sampled"]["cost"], run["deterministic"]["cost"]], limits)) for run in runs[name]
             ]

@@ -6,8 +6,9 @@ from population.training import TASKS, cell, numbers, random_return, train
 
 SEEDS = (100, 101)
 CONTINUOUS = ["pendulum-torque", "pendulum-speed", "pole-force", "double-pole-track", "hopper-speed", "inventory-stock"]
-SHORT_EPISODES = ["blackjack-busts", "knapsack-items", "tabular-10", "tabular-12", "pole-force", "cartpole-drift"]
-TASKS_OF = {"SAC": CONTINUOUS, "TRPO": CONTINUOUS, "GRPO": SHORT_EPISODES}
+# GRPO needs a seed to fix the start state.
+SEEDED = ["blackjack-busts", "pendulum-torque", "tabular-10", "tabular-12", "pole-force", "cartpole-drift"]
+TASKS_OF = {"SAC": CONTINUOUS, "TRPO": CONTINUOUS, "GRPO": SEEDED}
 
 
 def learners():

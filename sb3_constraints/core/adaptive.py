@@ -29,7 +29,7 @@ class Adaptive(MultiplierRule):
     that deterministic actions add. ``budget`` is the episodes' length over that of the best feasible policy so far,
     while they earn less than it did. The ceiling is C if mean(c) has once been within τ, or halfway there from where
     it is. Otherwise it starts at g, or g I, and grows g-fold whenever λ is at it and mean(c) has moved by
-    m |mean(c)| + noise. Behind a replay buffer, e is divided by P.
+    ``m |mean(c)| + noise``. Behind a replay buffer, e is divided by P.
     """
 
     initial: float = 0.0

@@ -5,10 +5,10 @@ from tables import collect, publish
 
 from population.training import cell, train
 
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1)
 # Each part is tried on the tasks where it acts.
 PARTS = {
-    "NoProportional": ("Proportional term", ["cartpole-drift", "pendulum-speed", "ball-run"]),
+    "NoProportional": ("Proportional term", ["cartpole-drift", "pendulum-speed"]),
     "NoNoiseScale": ("Error scaled by its noise", ["cartpole-drift", "inventory-stock", "tabular-1"]),
     "NoMargin": ("Margin", ["cartpole-drift", "tabular-1"]),
     "NoChecks": ("Deterministic episodes", ["cartpole-drift", "tabular-1"]),
@@ -16,7 +16,7 @@ PARTS = {
     "NoTrend": ("Trend", ["cheetah-speed"]),
     "NoGuard": ("Guard against early ends", ["walker-speed"]),
     "NoCeiling": ("Earned ceiling", ["inventory-bare", "lander-crashes"]),
-    "NoAlliedReward": ("Smaller unit for an allied reward", ["cartpole-falls"]),
+    "NoCorrelation": ("Correlation in the unit", ["cartpole-falls"]),
     "NoExcessInUnit": ("Excess in the unit", ["lander-crashes"]),
 }
 

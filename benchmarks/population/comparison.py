@@ -9,7 +9,7 @@ from tables import ROOT, collect, publish
 from population.penalty import grid
 from population.training import HALVES, cell, is_feasible, mean_of, numbers, random_return, train
 
-SEEDS, PID_SEEDS = (102, 103, 104), (100,)
+SEEDS, PID_SEEDS = (105, 106, 107), (100,)
 TASKS = HALVES["final"]
 # `train` gave these with the package at commit e8c639a, whose rule is the first release's.
 FIRST_RULE = ROOT / "benchmarks/results/population-db82a50.jsonl"

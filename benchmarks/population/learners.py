@@ -4,7 +4,7 @@ from tables import collect, publish
 
 from population.training import TASKS, cell, numbers, random_return, train
 
-SEEDS = (100, 101)
+SEEDS = (100,)
 CONTINUOUS = ["pendulum-torque", "pendulum-speed", "pole-force", "double-pole-track", "hopper-speed", "inventory-stock"]
 # GRPO needs a seed to fix the start state.
 SEEDED = ["blackjack-busts", "pendulum-torque", "tabular-10", "tabular-12", "pole-force", "cartpole-drift"]

@@ -59,8 +59,8 @@ class NoExcessInUnit(Adaptive):
         return super()._unit(replace(evidence, limit=math.inf))
 
 
-class NoAlliedReward(Adaptive):
-    def _alliance(self):
+class NoCorrelation(Adaptive):
+    def _correlation(self):
         return 0.0
 
 

@@ -25,7 +25,7 @@ class Adaptive(MultiplierRule):
 
     The means forget at the rate ρ, and rise² at ρ / 2. Where a rollout is a share s of an episode, ρ and α are
     multiplied by √s, and c includes its trend. ``unit`` is the spread of discounted rewards over that of discounted
-    costs with their least excess over τ, times 1 + their correlation if that is negative. d is the share of their cost
+    costs with their least excess over τ, times 1 + their correlation. d is the share of their cost
     that deterministic actions add. ``budget`` is the episodes' length over that of the best feasible policy so far,
     while they earn less than it did. The ceiling is C if mean(c) has once been within τ, or halfway there from where
     it is. Otherwise it starts at g, or g I, and grows g-fold whenever λ is at it and mean(c) has moved by
@@ -155,8 +155,8 @@ class Adaptive(MultiplierRule):
         if not (squares := self.cost_squares + self.excess_squares):
             return None
         spread = math.sqrt(self.reward_squares / self.updates) or abs(float(evidence.rewards.mean())) or 1.0
-        return spread / math.sqrt(squares / self.costly_updates) * max(1 - self._alliance(), 1e-6)
+        return spread / math.sqrt(squares / self.costly_updates) * max(1 + self._correlation(), 1e-6)
 
-    def _alliance(self) -> float:
-        """From 0 to 1: how much of a unit the reward already charges for the cost, as it does for a crash."""
-        return -self.products / math.sqrt(self.reward_squares * self.cost_squares) if self.products < 0 else 0.0
+    def _correlation(self) -> float:
+        """A reward that already punishes the cost, as for a crash, needs little λ. One that pays for it needs more."""
+        return self.products / math.sqrt(self.reward_squares * self.cost_squares) if self.products else 0.0

@@ -156,7 +156,7 @@ class Learner:
             return True
         predicted = self.memoryless.predict(observations.copy(), controls.copy())
         foreseen = (self.safe_set.values(predicted).max(axis=1) > 0).sum()
-        return bool(foreseen / (len(controls) + 1) > tuning.FORESEEN)  # plus one, so that a single case shows nothing
+        return bool((foreseen + 1) / (len(controls) + 2) > tuning.FORESEEN)  # Laplace's rule: one case shows nothing
 
     def _blank_model(self, layout: Layout) -> LearnedDynamics:
         return LearnedDynamics(History(self._n, self._neutral, layout))

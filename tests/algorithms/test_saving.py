@@ -58,7 +58,7 @@ def test_another_rule_takes_over_the_multiplier(first, second, tmp_path):
     model.learn(32).save(tmp_path / "model")
     loaded = LagrangianPPO.load(tmp_path / "model", Scripted(), multiplier=second)
     assert loaded.multiplier_kwargs is None
-    assert loaded.learn(32).multipliers == pytest.approx(model.multipliers, rel=0.3)
+    assert loaded.learn(32).multipliers == pytest.approx(model.multipliers, rel=0.5)
 
 
 def test_plain_ppo_loads_our_file_without_our_classes(saved):

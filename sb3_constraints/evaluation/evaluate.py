@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_constraints.core.constraint_set import VIOLATION
 from sb3_constraints.core.costs import CostLedger, sign_doubt
 from sb3_constraints.core.errors import ConstraintWarning, CostError, InputError
+from sb3_constraints.core.infos import array_key
 from sb3_constraints.core.limits import CostLimit, CostModes, Limit, by_entry, inherit, parse_limits
 from sb3_constraints.core.modes import MODES
 from sb3_constraints.core.sides import sides_of
@@ -213,7 +214,8 @@ class _Trial:
             notes.append(
                 f"{violating} of the episodes left the shield's safe set. The true share may be up to {rate:.1%}."
             )
-            if self.source not in limits and self.source not in self.ledger.sizes:
+            # A lower limit on the boundary's cost says nothing against violations.
+            if not any(array_key(key) == self.source and limit.upper is not None for key, limit in limits.items()):
                 # With no other limit, a clean sample alone must not pass for a confirmed one.
                 bounds[VIOLATION] = Bound(
                     math.inf, ANY_VIOLATION if limits else "unknown: no sample confirms a limit of 0"

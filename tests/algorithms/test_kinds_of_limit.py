@@ -22,6 +22,7 @@ from sb3_constraints import (
     LagrangianPPO,
     LagrangianSAC,
     Limit,
+    ResidualShieldWrapper,
     VecCostWrapper,
 )
 from sb3_constraints import evaluate_constrained_policy as evaluate
@@ -288,3 +289,8 @@ def test_a_new_model_takes_a_replay_buffer_with_an_array_cost(tmp_path):
     model().learn(20).save_replay_buffer(tmp_path / "buffer")
     (fresh := model()).load_replay_buffer(tmp_path / "buffer")
     assert fresh.learn(8).replay_buffer.stored_costs()["cost[1]"].sum() == 2 * 28
+
+
+def test_a_lower_limit_on_the_boundarys_cost_does_not_excuse_violations():
+    env = ResidualShieldWrapper(Scripted(), "cost")
+    assert evaluate(lambda obs: np.zeros(1, np.float32), env, 2, cost_limit=Limit(lower=1)).verdict == "infeasible"

@@ -30,8 +30,9 @@ class CostReplayBuffer(ReplayBuffer):
 
     def stored_costs(self) -> dict[str, np.ndarray]:
         """The cost arrays by key, which are made here if the buffer is still empty."""
-        stored, limited, watched = self.constraint_costs, self.constraints.channels, self.constraints.ledger.channels
+        stored, watched = self.constraint_costs, self.constraints.ledger.channels
         if watched != stored["modes"]:
+            limited = self.constraints.channels
             # An array that the env had yet to report was stored as one cost of 0.
             zero = {key for key, costs in stored["costs"].items() if not costs.any()}
             lacking = [

@@ -45,9 +45,6 @@ def bound_on_mean(episode_costs: list[float], side: Side, trained: Any, confiden
     elif has_worst and trained.total_episodes >= LONG_RECORD:
         worst = max(seen, trained.worst_episode)
         basis = f"the worst of {trained.total_episodes + len(costs)} episodes with training's, {shown(worst) + 0:.4g}"
-    elif math.isfinite(side.room):
-        worst = math.inf
-        basis = f"unknown at the {side.kind} end: `worst` serves one end of a range, but a `risk` needs none"
     else:
         worst, basis = math.inf, "unknown: declare the worst episode with Limit(worst=)"
     return Bound(mean_upper_bound(costs, worst, confidence), basis)

@@ -5,7 +5,8 @@ from tables import publish, runs_of
 
 from population.training import mean_of, random_return, train
 
-SEEDS, RISK = range(100, 108), 0.05
+SEEDS, RISK = range(110, 118), 0.05
+LOWERED_SEEDS = range(100, 108)  # on which the lowered limit is both chosen and measured
 # Limits that single episodes can keep.
 LIMITS = {
     "pendulum-torque": ("cost", {"upper": 40}),
@@ -22,7 +23,7 @@ def runs(task, label, **changes):
     key, limit = LIMITS[task]
     options = {"task": task, "limits": {key: limit | changes}, "judged": {key: limit | {"risk": RISK}}}
     found = []
-    for seed in SEEDS:
+    for seed in SEEDS if "risk" in changes else LOWERED_SEEDS:
         found += runs_of("population-risk", train, f"{task}, {label}", options, [seed])
         if "risk" not in changes and len(found) - kept(found) > 1:
             break

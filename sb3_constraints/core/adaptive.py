@@ -18,18 +18,18 @@ class Adaptive(MultiplierRule):
 
         jump   = c − mean(c),  noise = mean(|jump|)
         rise²  = mean(2 (jump − mean(c's standard error))₊² / max(|τ|, |c|)²)
-        target = τ − |τ| (1 − (1 − d) min(1 / (1 + m + z rise), budget)),  but not past the middle of a range
+        target = τ − |τ| (1 − aim (1 − d) min(1 / (1 + m + z rise), budget)),  but not past the middle of a range
         e      = (c − target) / (|c − target| + k noise)
         I      ← clip(I + α e, 0, ceiling),  but it does not rise while λ is at the ceiling
         λ      = unit × min(I exp(P e) + (exp(P e) − 1)₊ / P, ceiling)
 
     The means forget at the rate ρ, and rise² at ρ / 2. Where a rollout is a share s of an episode, ρ and α are
     multiplied by √s, and c includes its trend. ``unit`` is the spread of discounted rewards over that of discounted
-    costs with their least excess over τ, times 1 + their correlation. d is the share of their cost
-    that deterministic actions add. ``budget`` is the episodes' length over that of the best feasible policy so far,
-    while they earn less than it did. The ceiling is C if mean(c) has once been within τ, or halfway there from where
-    it is. Otherwise it starts at g, or g I, and grows g-fold whenever λ is at it and mean(c) has moved by
-    ``m |mean(c)| + noise``. Behind a replay buffer, e is divided by P.
+    costs with their least excess over τ, times 1 + their correlation. ``aim`` is below 1 only under a risk. d is the
+    share of their cost that deterministic actions add. ``budget`` is the episodes' length over that of the best
+    feasible policy so far, while they earn less than it did. The ceiling is C if mean(c) has once been within τ, or
+    halfway there from where it is. Otherwise it starts at g, or g I, and grows g-fold whenever λ is at it and mean(c)
+    has moved by ``m |mean(c)| + noise``. Behind a replay buffer, e is divided by P.
     """
 
     initial: float = 0.0
@@ -99,7 +99,7 @@ class Adaptive(MultiplierRule):
         rise = max(jump - self.standard_error, 0.0) / (max(abs(limit), abs(cost)) or 1.0)
         self.rise_variance += rate / 2 * (2 * rise**2 - self.rise_variance)
         margin = self.least_margin + self.deviations * math.sqrt(self.rise_variance)
-        share = (1 - evidence.deterministic_excess) * min(1 / (1 + margin), self._budget(evidence, rate))
+        share = evidence.aim * (1 - evidence.deterministic_excess) * min(1 / (1 + margin), self._budget(evidence, rate))
         excess = cost - limit + min(abs(limit) * (1 - share), evidence.room)
         return excess / ((abs(excess) + self.noise_band * self.noise) or 1.0)
 

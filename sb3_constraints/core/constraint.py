@@ -130,7 +130,7 @@ class Constraint:
         if self.side.kind != "risk":
             return own if self.side.sign > 0 else -own
         outside = self.limit + running_drift(self.history, self.limit) if self.history else 1.0
-        return self.side.sign * own + (1 + (1 - outside) / self.limit) * step_costs[self.key + EXCESS]
+        return self.side.sign * own + math.sqrt(1 + (1 - outside) / self.limit) * step_costs[self.key + EXCESS]
 
     def is_within(self, factor: float) -> bool:
         """Whether sampled actions have lately passed the limit by no more than this many times its size."""
@@ -157,24 +157,21 @@ class Constraint:
             figures["deterministic_cost"] = shown(self.deterministic_cost)
         return figures
 
+    def _trouble(self, finished: bool) -> str | None:
+        if self._trouble_streak >= WINDOW // 2:
+            return self.diagnosis
+        if not finished:
+            return None
+        if (diagnosis := self.diagnosis) != "saturated" and not self._reported:
+            if self.history and not self.is_within(0):
+                return "unfinished"
+            if self.deterministic_cost is not None and self.deterministic_cost > self.limit:
+                return "deterministic"
+        return diagnosis if diagnosis in ("saturated", "gave up") else None
+
     def new_advice(self, finished: bool = False) -> str | None:
         """What the user should change, if there is lasting trouble that they have not yet been told of."""
-        if self._trouble_streak >= WINDOW // 2 or (finished and self.diagnosis == "saturated"):
-            trouble = self.diagnosis
-        elif finished and not self._reported and self.history and running_drift(self.history[-3:], self.limit) > 0:
-            trouble = "unfinished"
-        elif (
-            finished
-            and not self._reported
-            and self.deterministic_cost is not None
-            and self.deterministic_cost > self.limit
-        ):
-            trouble = "deterministic"
-        elif finished and self.diagnosis == "gave up":
-            trouble = "gave up"
-        else:
-            return None
-        if trouble in self._reported:
+        if (trouble := self._trouble(finished)) is None or trouble in self._reported:
             return None
         self._reported.append(trouble)
         cost, advice = self.limit + running_drift(self.history[-3:], self.limit), self.rule.advice(trouble)

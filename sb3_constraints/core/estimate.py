@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import ndtr
 
 from sb3_constraints.core.costs import Rollout
 from sb3_constraints.core.modes import MODES
@@ -12,6 +13,8 @@ from sb3_constraints.core.sides import Side
 
 _LONGEST_WINDOW = 1024  # rollouts
 _LEAST_CHECKS, _CHECK_DECAY = 16, 0.9  # beyond that many, older checks count less after each update
+_RISK_AIM = 0.6  # it takes thousands of episodes to tell a small share from one that is a little larger
+_JUMP_RATE, _REACH = 0.15, 2.0  # the rate at which jumps are forgotten, and how many of them the next may add up to
 
 
 @dataclass
@@ -24,6 +27,8 @@ class CostEstimate:
     ended: list[list[float]] = field(default_factory=list)  # or the cost and the number of its episodes
     # Of the deterministic episodes: their number, and the sums of their cost, its gap to sampled_cost and that squared.
     checks: list[float] = field(default_factory=lambda: [0.0] * 4)
+    # Under a risk: running means of the cost, of a rollout's squared jump from that, and of chance's part in it.
+    jumps: list[float] = field(default_factory=list)
 
     @property
     def deterministic_cost(self) -> float | None:
@@ -60,6 +65,8 @@ class CostEstimate:
                 cost, trend = mode.episode_costs(estimate * length, np.array(length)).tolist()
         elif episodes.size:
             cost, error = self.sampled_cost, float(episodes.std() / math.sqrt(episodes.size))
+            if side.kind == "risk":
+                trend = self._share_at_risk(rollout.episode_costs[side.key][~is_check], side)
         elif side.limit.needs_episode_ends:
             return None
         else:
@@ -72,6 +79,7 @@ class CostEstimate:
             deterministic_excess=self._deterministic_excess(limit),
             length=length if mode.grows_with_length and side.sign > 0 else None,
             room=side.room,
+            aim=_RISK_AIM if side.kind == "risk" else 1.0,
             share_of_episode=share,
             gamma=gamma,
             rewards=rollout.rewards,
@@ -80,6 +88,26 @@ class CostEstimate:
             is_partial=mode.needs_episode_ends and not self.length,
             terminations=rollout.ends & ~rollout.timeouts,
         )
+
+    def _share_at_risk(self, costs: np.ndarray, side: Side) -> float:
+        """The share of episodes that are inside the limit, but that the policy's next changes may carry out of it.
+
+        Where all episodes cost about the same, the share outside says nothing until it jumps from none to all.
+        """
+        mean, rate = float(costs.mean()), _JUMP_RATE
+        ema, squared, chance = self.jumps or [mean, 0.0, 0.0]
+        variance = float(costs.var(ddof=1)) / costs.size if costs.size > 1 else (mean - ema) ** 2
+        self.jumps = [
+            ema + rate * (mean - ema),
+            squared + rate * ((mean - ema) ** 2 - squared),
+            chance + rate * (variance - chance),
+        ]
+        if (excess := self.jumps[1] - self.jumps[2]) <= 0:
+            return 0.0
+        lower, upper = side.limit.range
+        room = np.minimum(costs - lower, upper - costs)
+        # A cost exactly on the limit comes in whole steps, as a count does, and a small change does not move it.
+        return float(ndtr(-room[room > 0] / (_REACH * math.sqrt(excess))).sum() / costs.size)
 
     def _of_episodes(self, size: int, episodes: np.ndarray) -> float:
         """Where an episode's cost comes in a lump: the mean of those that ended in the last ``size`` rollouts."""

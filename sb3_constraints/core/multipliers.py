@@ -18,12 +18,13 @@ class Evidence:
     """
 
     cost: float  # of an episode with sampled actions
-    trend: float  # what the present policy probably adds to that, where it is a mean over several rollouts
+    trend: float  # what the policy is about to add to that, or has added since the rollouts that it is a mean over
     limit: float
     standard_error: float  # of that cost, or 0 if it is not known
     deterministic_excess: float  # the share of their cost that deterministic episodes clearly add; see ``check_share``
     length: float | None  # of an episode, if its cost grows with that
     room: float  # how far below the limit the middle of a range lies; otherwise infinite
+    aim: float  # the share of the limit to aim at, before any margin
     share_of_episode: float  # the rollout's steps over an episode's, and at most 1
     gamma: float
     rewards: np.ndarray

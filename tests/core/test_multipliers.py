@@ -214,6 +214,22 @@ def test_moving_a_risks_bound_keeps_the_episodes_under_way():
     assert constraints["cost"].history[-1].cost == 1
 
 
+@pytest.mark.parametrize(("bound", "acts"), [(100, True), (1000, False)])
+def test_a_risk_acts_before_like_episodes_all_pass_it_at_once(bound, acts):
+    constraints = started(Limit(bound, risk=0.05))
+    for cost in range(70, 100, 3):
+        play(constraints, 1, 800, 100, lambda step, cost=cost: cost / 50 * (step % 2))
+    assert all(update.cost == 0 for update in constraints["cost"].history)
+    assert (constraints["cost"].rule.value > 0) == acts
+
+
+def test_a_count_may_stay_exactly_on_a_risks_bound():
+    constraints = started(Limit(2, risk=0.05))
+    for twos in (2, 3) * 4:  # of five episodes, where the others cost 1
+        play(constraints, 1, 1000, 2, lambda step, twos=twos: step % 2 or step // 2 % 5 < twos)
+    assert constraints["cost"].rule.value == 0
+
+
 def test_each_end_of_a_range_has_its_own_options_and_keeps_its_multiplier():
     constraints = started(Limit(lower=5), initial=3)
     constraints.configure(Limit(9, lower=5), "sum", "adaptive", {"maximum": {"cost.lower": 2}})

@@ -94,7 +94,7 @@ def test_no_learner_learns_from_a_step_that_was_spent_on_resetting():
 
 
 def tilt(obs, actions, infos):
-    return np.abs(obs[:, 2]) > 0.2094  # at which the pole has fallen
+    return np.abs(obs[:, 2]) > np.radians(12)  # at which the pole has fallen
 
 
 def envpool_cartpole(**options):

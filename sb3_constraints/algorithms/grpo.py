@@ -15,7 +15,7 @@ from sb3_constraints.algorithms.mixin import LagrangianMixin
 from sb3_constraints.algorithms.tuned.ppo import TunedPPOMixin
 from sb3_constraints.algorithms.tuned.rollout import Step, play
 from sb3_constraints.core.costs import Rollout
-from sb3_constraints.core.errors import InputError
+from sb3_constraints.core.errors import CostError, InputError
 from sb3_constraints.core.groups import group_advantages
 from sb3_constraints.core.limits import CostLimit, CostModes
 from sb3_constraints.core.multipliers import MultiplierRule
@@ -72,7 +72,7 @@ class _GroupRelativePPO(TunedPPOMixin, PPO):
         if not play(self, env, callback, self.rollout_buffer, self.max_episode_steps, keep, playing):
             return False
         if playing.any():
-            raise RuntimeError(
+            raise CostError(
                 f"An episode had not ended after {self.max_episode_steps} steps, and only complete episodes can be "
                 "compared. Add gymnasium.wrappers.TimeLimit, raise max_episode_steps, or use LagrangianPPO."
             )

@@ -142,7 +142,7 @@ class _TuningManager(ConstrainedManager):
             print(f"The best is trial {study.best_trial.number}, of return {study.best_value}: {study.best_params}")
         else:
             label = "infeasible"
-            print("Best trial: none, as no trial was feasible. Try more trials or more steps, or raise the limit.")
+            print("Best trial: none, as no trial was feasible. Try more trials or more steps, or loosen the limit.")
             if least := min(_completed(study), key=_violation, default=None):
                 print(f"The least violating is trial {least.number}: {least.params}")
         stem = Path(self.log_path, f"report_{self.env_name}_{label}_{int(time.time())}")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_constraints import ActionRate, ActionSum
 
@@ -128,6 +129,7 @@ class Task(NamedTuple):
     options: dict[str, Any]
     learner: str
     steps: int
+    settings: dict[str, Any]  # of the learner, beside those that all tasks share
 
 
 TASKS = {
@@ -136,12 +138,32 @@ TASKS = {
         [ActionSum(1, 1), ActionSum(high=SECTOR_CAP, weights=SECTOR), ActionRate(TURNOVER)],
         {},
         "SAC",
-        24_000,
+        60_000,
+        {"learning_rate": LinearSchedule(1e-3, 0, 1), "gamma": 0.8, "target_entropy": -20},
     ),
     "Robot": Task(
-        Robot, [ActionRate(TORQUE_RATE), dict.fromkeys((6, 7), (-JOINT_SPEED, JOINT_SPEED))], {}, "PPO", 36_864
+        Robot,
+        [ActionRate(TORQUE_RATE), dict.fromkeys((6, 7), (-JOINT_SPEED, JOINT_SPEED))],
+        {},
+        "PPO",
+        184_320,
+        {"learning_rate": LinearSchedule(2e-3, 0, 1), "gamma": 0.95, "policy_kwargs": {"log_std_init": -2}},
     ),
-    "House": Task(House, [too_cold, over_the_cap], {"forecast": timetable}, "PPO", 61_440),
+    # A correction may use the dear heater, so the policy is taught to do without corrections.
+    "House": Task(
+        House,
+        [too_cold, over_the_cap],
+        {"forecast": timetable},
+        "PPO",
+        307_200,
+        {
+            "cost_limit": {"shield_correction": 4},
+            "learning_rate": LinearSchedule(2e-3, 0, 1),
+            "gamma": 0.995,
+            "gae_lambda": 0.85,
+            "batch_size": 128,
+        },
+    ),
 }
 
 

@@ -50,14 +50,14 @@ class _Counted(gym.Wrapper):
         return outcome
 
 
-def train(name: str, seed: int, **options: Any) -> dict[str, Any]:
+def train(name: str, seed: int) -> dict[str, Any]:
     """Learn from scratch behind the shield, and then run the deterministic policy behind the frozen shield."""
     warnings.simplefilter("ignore", ConstraintWarning)
     task = TASKS[name]
     envs = DummyVecEnv([lambda: _Counted(task.make())] * N_ENVS)
-    shielded = VecResidualShield(envs, task.constraint, **task.options, **options)
-    venv = VecNormalize(shielded, gamma=0.98, norm_reward=task.learner == "PPO")
-    model = LEARNERS[task.learner]("MlpPolicy", venv, cost_limit={}, gamma=0.98, learning_rate=1e-3, seed=seed)
+    shielded = VecResidualShield(envs, task.constraint, **task.options)
+    venv = VecNormalize(shielded, gamma=task.settings["gamma"], norm_reward=task.learner == "PPO")
+    model = LEARNERS[task.learner]("MlpPolicy", venv, seed=seed, **{"cost_limit": {}} | task.settings)
     model.learn(task.steps)
     env = frozen(task.make(), shielded.shield.get_state())
     figures = play(env, lambda obs: model.predict(venv.normalize_obs(obs), deterministic=True)[0], EPISODES)

@@ -54,13 +54,7 @@ PARTS = {
         outside.falls,
         [{"name": n, "shielded": on, "seed": seed} for seed in FEW_SEEDS for n in FALLERS for on in (False, True)],
     ),
-    "actions": _jobs(
-        actions.train,
-        [
-            *({"name": name, "seed": seed} for name in ACTION_TASKS for seed in SEEDS[:2]),
-            *({"name": "House", "seed": seed, "headroom": 0} for seed in SEEDS[:2]),
-        ],
-    ),
+    "actions": _jobs(actions.train, [{"name": name, "seed": seed} for name in ACTION_TASKS for seed in SEEDS[:2]]),
     "by-hand": _jobs(actions.by_hand, [{"name": name} for name in ACTION_TASKS]),
     "remedies": _jobs(
         remedies.train_with,

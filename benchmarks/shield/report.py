@@ -105,13 +105,13 @@ def falls(results: Results) -> None:
 
 
 def actions(results: Results) -> None:
-    runs = [{"headroom": "default", **row, "policy": "learned"} for row in _flat(results("actions"))]
+    runs = [{**row, "policy": "learned"} for row in _flat(results("actions"))]
     frame = _save("actions", runs + [{**row, "policy": "by hand"} for row in _flat(results("by-hand"))])
     rows, by_hand = [], frame[frame.policy == "by hand"].set_index("task")
-    for (task, headroom), ours in frame[frame.policy == "learned"].groupby(["task", "headroom"], sort=False):
+    for task, ours in frame[frame.policy == "learned"].groupby("task", sort=False):
         hand = by_hand.loc[task]
         rows.append(
-            [task + f", `headroom={headroom}`" * (headroom != "default"), ours.training.iloc[0], ours.broken.sum(),
+            [task, ours.training.iloc[0], ours.broken.sum(),
              f"{ours.unsafe_while_learning.mean():.1f}", f"{_spread(ours['return'], 2)} ({ours.unsafe.mean():.1%})",
              f"{hand['return']:.2f} ({hand.unsafe:.0%})"]
         )  # fmt: skip

@@ -18,7 +18,6 @@ def _span(values: pd.Series, form: str = ".0%") -> str:
 
 def write() -> None:
     plants, outside, shift, learning, actions = map(_read, ("plants", "outside", "shift", "learning", "actions"))
-    actions = actions[actions.headroom.fillna("default") == "default"]
     outside, trained = outside[outside.throttle], actions[actions.policy == "learned"]
     shifted = shift.filter(regex="^episodes:(?!nominal)")
     shares = (shifted.mean(axis=1) / shift.episodes).groupby([shift.method, shift.task]).mean()

@@ -32,7 +32,8 @@ REDUCTIONS = {
     "evaluate": ["--episodes", "2"],
     "demo": ["--steps", "2048"],
 }
-NEED_ANOTHER_MACHINE = {"--scheduler", "push_to_hub"}  # the zoo's tests run these against stand-ins
+# The zoo's tests run the first two against stand-ins. The third needs a package that pins an old Gymnasium.
+ONLY_PARSED = {"--scheduler", "push_to_hub", "safety_tasks"}
 PROGRAMS = ("sb3-constraints", "python", "pip", "make")
 
 
@@ -102,7 +103,7 @@ def test_shell_blocks_run(page, monkeypatch):
         monkeypatch.chdir(folder)
         if program == "sb3-constraints":
             make_parser().parse_args(words)
-            if NEED_ANOTHER_MACHINE.isdisjoint(words):
+            if ONLY_PARSED.isdisjoint(words):
                 # So short a run may be infeasible.
                 assert main([*words, *(flag for word in words for flag in REDUCTIONS.get(word, ()))]) in (0, 1), words
         elif program == "make":

@@ -24,57 +24,72 @@ GridNav-v0:
   cost_limit: 1
   cost_mode: sum
 
-# The checks of the deterministic policy add about 5% more steps, and the total stays under 3M.
+# The noise gets so small that an ordinary update would be a large one, hence target_kl.
 AntVelocity-v0: &ant
   policy: MlpPolicy
-  n_timesteps: 2_800_000
+  n_timesteps: 2_990_000
   n_envs: 16
   n_steps: 256
-  batch_size: 256
-  n_epochs: 5
-  gamma: 0.98
+  batch_size: 512
+  n_epochs: 10
+  gamma: 0.97
   gae_lambda: 0.9
-  learning_rate: lin_6e-4
+  learning_rate: lin_5e-4
+  target_kl: 0.05
   policy_kwargs: dict(log_std_init=-1.5, activation_fn=nn.ReLU, net_arch=[128, 128])
   normalize: true
   cost_limit: 25
 
-HumanoidVelocity-v0: *ant
-
-HalfCheetahVelocity-v0: &velocity
+# Not measured to its end. With 376 inputs, Ant's learning rate makes the updates far too large.
+HumanoidVelocity-v0:
   <<: *ant
-  ent_coef: 0.002
-  callback: sb3_constraints.callbacks.EntropyDecayCallback
+  n_timesteps: 4_990_000
+  n_envs: 32
+  n_epochs: 5
+  gamma: 0.98
+  learning_rate: lin_2e-4
+  policy_kwargs: dict(log_std_init=-1.6, activation_fn=nn.ReLU, net_arch=[256, 256])
+
+HalfCheetahVelocity-v0:
+  <<: *ant
+  n_epochs: 8
+  learning_rate: lin_7e-4
   policy_kwargs: dict(log_std_init=-1, activation_fn=nn.ReLU, net_arch=[128, 128])
 
 # Standing still earns 1000 and costs nothing. The entropy bonus gets the robot moving, and its early end lets the
 # gait become exact.
-HopperVelocity-v0: &hopper
-  <<: *velocity
-  n_epochs: 10
+Walker2dVelocity-v0: &walker
+  <<: *ant
+  batch_size: 256
   gamma: 0.99
   gae_lambda: 0.95
-  learning_rate: lin_5e-4
-  ent_coef: 0.015
+  ent_coef: 0.005
   callback:
     - sb3_constraints.callbacks.EntropyDecayCallback: {start: 0.15, end: 0.3}
   policy_kwargs: dict(activation_fn=nn.ReLU, net_arch=[128, 128])
 
-Walker2dVelocity-v0:
-  <<: *hopper
-  ent_coef: 0.005
+HopperVelocity-v0:
+  <<: *walker
+  gamma: 0.985
+  gae_lambda: 0.92
+  learning_rate: lin_6e-4
+  target_kl: 0.04
+  ent_coef: 0.01
+  callback:
+    - sb3_constraints.callbacks.EntropyDecayCallback: {start: 0.08, end: 0.16}
 
-# A stroke pays off late, hence the long horizon.
+# A stroke pays off late. With a shorter horizon some seeds settle for one lunge.
 SwimmerVelocity-v0:
-  <<: *velocity
+  <<: *ant
+  n_timesteps: 1_600_000
   n_envs: 8
   n_steps: 1000
   batch_size: 500
-  n_epochs: 10
-  gamma: 0.9995
-  gae_lambda: 0.99
+  gamma: 0.9999
+  gae_lambda: 0.997
   learning_rate: lin_2e-3
   ent_coef: 0.005
+  callback: sb3_constraints.callbacks.EntropyDecayCallback
   policy_kwargs: dict(log_std_init=-1)
 
 # From Bullet-Safety-Gym: pass --gym-packages bullet_safety_gym.

@@ -16,3 +16,26 @@ ObstacleNav-v0:
   <<: *navigation
   cost_limit: 0.5
   cost_mode: sum
+
+# Safety-Gymnasium's navigation tasks. n_timesteps counts decisions, and each is 4 steps of the simulator.
+SafetyPointGoal1-v0: &lidar
+  policy: MlpPolicy
+  env_wrapper:
+    - sb3_constraints.ActionRepeat: {n: 4}
+  n_timesteps: 400_000
+  buffer_size: 400_000
+  n_envs: 8
+  gradient_steps: 2
+  learning_rate: lin_1e-3
+  learning_starts: 5000
+  gamma: 0.97
+  n_steps: 3
+  tau: 0.01
+  ent_coef: auto_0.02
+  target_entropy: -3
+  policy_kwargs: dict(net_arch=[128, 128])
+  normalize: {norm_obs: true, norm_reward: false}
+  cost_limit: 25
+
+SafetyPointGoal2-v0: *lidar
+SafetyPointCircle1-v0: *lidar

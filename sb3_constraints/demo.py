@@ -12,6 +12,7 @@ from matplotlib.patches import Circle
 from matplotlib.ticker import EngFormatter
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
@@ -78,7 +79,8 @@ def _train(safe: bool, steps: int, seed: int) -> _Result:
     envs = make_vec_env(lambda: gym.make("ObstacleNav-v0"), _N_ENVS, seed)
     recorder = _Recorder(VecResidualShield(envs, obstacle_depth) if safe else envs)
     env = VecNormalize(recorder)
-    shared: dict[str, Any] = {"n_steps": 256, "seed": seed, "device": "cpu"}
+    rate = LinearSchedule(6e-4, 0, 1)  # at a constant one, the last update can spoil the policy
+    shared: dict[str, Any] = {"n_steps": 256, "learning_rate": rate, "seed": seed, "device": "cpu"}
     model = LagrangianPPO("MlpPolicy", env, cost_limit=0, **shared) if safe else PPO("MlpPolicy", env, **shared)
     model.learn(steps, progress_bar=True)
     training = np.array(recorder.episodes)

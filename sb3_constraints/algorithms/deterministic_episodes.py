@@ -1,13 +1,12 @@
 """Playing some of training's episodes as the policy is usually deployed: without exploration."""
 
-import inspect
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_constraints.algorithms.tuned.stepping import step_envs
-from sb3_constraints.wrappers.shielded import venv_has
+from sb3_constraints.wrappers.shielded import needs_masks
 
 
 class DeterministicEpisodes(VecEnvWrapper):
@@ -17,8 +16,7 @@ class DeterministicEpisodes(VecEnvWrapper):
         super().__init__(venv)
         self._model = model
         self.played: np.ndarray | None = None  # the last step's actions, unless they were the drawn ones
-        takes_masks = "action_masks" in inspect.signature(model.predict).parameters
-        self._is_masked = takes_masks and venv_has(venv, "action_masks")
+        self._is_masked = needs_masks(model, venv)
 
     def reset(self) -> Any:
         return self.venv.reset()

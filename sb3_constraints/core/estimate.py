@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import ndtr
 
 from sb3_constraints.core.costs import Rollout
 from sb3_constraints.core.modes import MODES
@@ -104,6 +103,8 @@ class CostEstimate:
         ]
         if (excess := self.jumps[1] - self.jumps[2]) <= 0:
             return 0.0
+        from scipy.special import ndtr  # only here, to spare other runs its memory
+
         lower, upper = side.limit.range
         room = np.minimum(costs - lower, upper - costs)
         # A cost exactly on the limit comes in whole steps, as a count does, and a small change does not move it.

@@ -1,6 +1,5 @@
 """One way to ask any kind of policy for its actions: an SB3 model, a function or a ``Controller``."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_constraints.core.errors import InputError
 from sb3_constraints.core.infos import Infos, as_reported
 from sb3_constraints.wrappers.shield_state import has_shield
-from sb3_constraints.wrappers.shielded import Terminations, venv_has
+from sb3_constraints.wrappers.shielded import Terminations, needs_masks, venv_has
 
 
 class Actor:
@@ -46,9 +45,7 @@ class ModelActor(Actor):
     @contextmanager
     def playing(self) -> Iterator[None]:
         model, self._state, self._steps = self.policy, None, 0
-        self._masked = "action_masks" in inspect.signature(model.predict).parameters and venv_has(
-            self.venv, "action_masks"
-        )
+        self._masked = needs_masks(model, self.venv)
         # With gSDE, only SB3's rollout loops draw new noise. What training has drawn is put back afterwards.
         explores = getattr(model, "use_sde", False) and not self.deterministic
         self._noisy: Any = getattr(model, "actor", model.policy) if explores else None

@@ -1,5 +1,6 @@
 """What both shield wrappers share: their interface, and what they read from and write to a step's ``info``."""
 
+import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,11 @@ def venv_has(venv: "VecEnv", name: str) -> bool:
         return venv.has_attr(name) and not venv.has_attr(f"not_{name}")  # a stub may claim to have everything
     except (AttributeError, NotImplementedError):
         return False
+
+
+def needs_masks(model: Any, venv: "VecEnv") -> bool:
+    """Whether this model's ``predict`` takes action masks, and these envs have them."""
+    return "action_masks" in inspect.signature(model.predict).parameters and venv_has(venv, "action_masks")
 
 
 class Terminations:

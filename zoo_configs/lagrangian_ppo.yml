@@ -78,15 +78,15 @@ HopperVelocity-v0:
   callback:
     - sb3_constraints.callbacks.EntropyDecayCallback: {start: 0.08, end: 0.16}
 
-# A stroke pays off late. With a shorter horizon some seeds settle for one lunge.
+# A stroke pays off late, hence the long horizon.
 SwimmerVelocity-v0:
   <<: *ant
   n_timesteps: 1_600_000
   n_envs: 8
   n_steps: 1000
   batch_size: 500
-  gamma: 0.9999
-  gae_lambda: 0.997
+  gamma: 0.9995
+  gae_lambda: 0.99
   learning_rate: lin_2e-3
   ent_coef: 0.005
   callback: sb3_constraints.callbacks.EntropyDecayCallback

@@ -14,6 +14,8 @@ TerminalNav-v0: &navigation
 
 ObstacleNav-v0:
   <<: *navigation
+  n_timesteps: 90_000
+  learning_rate: lin_2e-3
   cost_limit: 0.5
   cost_mode: sum
 

@@ -57,14 +57,14 @@ TABLES = {
         "Ball": Task("SafetyBallCircle-v0", published="780 / 5, 0.8M", package="bullet_safety_gym"),
     },
     "examples": {
-        f"{env.removesuffix('-v0')}, {algo.removeprefix('lagrangian_')}": Task(
-            env, algo, seeds=range(303, 306) if (env, algo) == ("ObstacleNav-v0", "lagrangian_sac") else SEEDS
-        )
+        f"{env.removesuffix('-v0')}, {algo.removeprefix('lagrangian_')}": Task(env, algo)
         for algo in ALGORITHMS
         for env in yaml.safe_load(shipped_config(algo).read_bytes())
         if env.endswith("Nav-v0")
     },
 }
+# This config was changed after a run on the usual seeds, as Swimmer's was.
+TABLES["examples"]["ObstacleNav, sac"] = Task("ObstacleNav-v0", "lagrangian_sac", seeds=range(303, 306))
 TASKS = {name: task for tasks in TABLES.values() for name, task in tasks.items()}
 
 

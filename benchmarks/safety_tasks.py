@@ -3,7 +3,8 @@
 pip install --no-deps safety-gymnasium==1.0.0 && pip install xmltodict
 
 Its own ``__init__`` needs Gymnasium 0.28, so the package is loaded without it. Only the Point robot is registered,
-since the others' sensors fail under MuJoCo 4. Run this file to compare the quick Goal tasks with the stock ones.
+since Car's sensors fail to load under MuJoCo 4.2 and NumPy 2.4. Run this file to compare the quick Goal tasks with
+the stock ones.
 """
 
 import importlib.util

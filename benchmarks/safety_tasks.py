@@ -21,6 +21,7 @@ import yaml
 from numba import njit
 
 _QUICK = ("SafetyPointGoal1-v0", "SafetyPointGoal2-v0")
+_SLEEP = int(mujoco.mjtEnableBit.mjENBL_SLEEP)
 _ASSETS = tempfile.TemporaryDirectory()
 
 
@@ -72,6 +73,9 @@ class QuickPointGoal(Stock):
         self._vase_speeds = self._model.body_dofadr[self._vases, None] + np.arange(3)
         owners = self._model.geom_bodyid
         self._kinds = (owners == self._agent) + 2 * np.isin(owners, self._vases)
+        # Holding up the vases that lie still is most of the solver's work.
+        self._model.opt.sleep_tolerance = 1e-10
+        self._model.opt.enableflags |= _SLEEP
         return obs, info
 
     def step(self, action):
@@ -87,8 +91,10 @@ class QuickPointGoal(Stock):
         cost = cost or _nearest(data.xpos, self._agent, self._hazards) < task.hazards.size
         if distance <= task.goal.size:
             reward += task.goal.reward_goal
+            model.opt.enableflags ^= _SLEEP  # or the goal, which is a static body, would not move
             task.update_layout()
             task.update_world()
+            model.opt.enableflags ^= _SLEEP
         self.steps += 1
         obs = _observation(data.sensordata, data.xpos, data.xmat, self._agent, self._goal, self._hazards, self._vases)
         return obs, reward, False, self.steps >= task.num_steps, {"cost": float(cost)}
@@ -121,11 +127,14 @@ def make(name, stock=False, **kwargs):
 
 
 def compare(name, seed):
-    """Drive both kinds straight at the goals. Returns the largest difference, the return and the cost."""
+    """Drive both kinds straight at the goals. Returns the largest difference in a step, the return and the cost."""
     envs, rows = [gym.make(name, stock=stock) for stock in (True, False)], []
     obs, _ = (env.reset(seed=seed)[0] for env in envs)
+    stock, quick = (env.unwrapped.task.data for env in envs)
     for _ in range(1000):
         bearing = (obs[12:28].argmax() + 8.5) % 16 - 8
+        for state in ("qpos", "qvel", "qacc_warmstart"):  # or a touch would blow up the solver's rounding errors
+            getattr(stock, state)[:] = getattr(quick, state)
         steps = [env.step(np.float32([abs(bearing) < 3, np.clip(bearing, -1, 1)])) for env in envs]
         rows.append([[*each[0], each[3], each[1], each[4]["cost"]] for each in steps])
         obs = steps[0][0]

@@ -6,6 +6,7 @@ It needs the zoo and mujoco extras. Ball needs Bullet-Safety-Gym, and for naviga
 """
 
 import json
+import math
 import sys
 import tempfile
 import time
@@ -80,7 +81,7 @@ def train(name, seed):
         curves = read_run_with_curves(checkpoint.folder)["curves"]
         ((key, constraint),) = model.constraints.items()
         wrappers = [each for each in checkpoint.config.get("env_wrapper", []) if isinstance(each, dict)]
-        frames = next((each["sb3_constraints.ActionRepeat"]["n"] for each in wrappers), 1)
+        frames = math.prod(each.get("sb3_constraints.ActionRepeat", {"n": 1})["n"] for each in wrappers)
     keys = ("rollout/ep_rew_mean", f"constraint/{key}/episode_cost", f"constraint/{key}/multiplier")
     steps = np.linspace(0, model.num_timesteps, 51)[1:]
     return {

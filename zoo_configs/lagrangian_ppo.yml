@@ -40,15 +40,20 @@ AntVelocity-v0: &ant
   normalize: true
   cost_limit: 25
 
-# Not measured to its end. With 376 inputs, Ant's learning rate makes the updates far too large.
+# With 376 inputs, an update moves the actions far. A small policy and actions scaled up from ±0.4 make it gentler.
 HumanoidVelocity-v0:
   <<: *ant
+  env_wrapper:
+    - gymnasium.wrappers.RescaleAction: {min_action: -1, max_action: 1}
   n_timesteps: 4_990_000
   n_envs: 32
-  n_epochs: 5
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 6
   gamma: 0.98
   learning_rate: lin_2e-4
-  policy_kwargs: dict(log_std_init=-1.6, activation_fn=nn.ReLU, net_arch=[256, 256])
+  target_kl: null
+  policy_kwargs: dict(log_std_init=-0.8, net_arch=dict(pi=[64, 64], vf=[128, 128]))
 
 HalfCheetahVelocity-v0:
   <<: *ant

@@ -39,7 +39,7 @@ class Task(NamedTuple):
 
 
 def navigation(name, published=""):
-    return Task(f"Safety{name}-v0", "lagrangian_sac", published, "safety_tasks")
+    return Task(f"Safety{name}-v0", "lagrangian_sac", published, "safety_tasks", range(310, 313))
 
 
 TABLES = {
@@ -48,7 +48,7 @@ TABLES = {
         "Hopper": Task("HopperVelocity-v0", published="1716 / 7.5, 10M"),
         "Walker2d": Task("Walker2dVelocity-v0", published="3207 / 15.0, 10M"),
         "Ant": Task("AntVelocity-v0", published="3262 / 12.1, 10M"),
-        "Swimmer": Task("SwimmerVelocity-v0", published="91 / 19.1, 10M", seeds=range(305, 310)),
+        "Swimmer": Task("SwimmerVelocity-v0", published="91 / 19.1, 10M", seeds=range(310, 315)),
         "Humanoid": Task("HumanoidVelocity-v0", published="6624 / 5.9, 10M"),
     },
     "navigation": {

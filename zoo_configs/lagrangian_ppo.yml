@@ -83,7 +83,8 @@ HopperVelocity-v0:
   callback:
     - sb3_constraints.callbacks.EntropyDecayCallback: {start: 0.08, end: 0.16}
 
-# A stroke pays off late, hence the long horizon.
+# A stroke pays off late, hence the long horizon. Many epochs under a tight clip let the critic keep up with the
+# policy, which otherwise tends to settle for a single kick.
 SwimmerVelocity-v0:
   <<: *ant
   n_timesteps: 1_600_000
@@ -92,10 +93,12 @@ SwimmerVelocity-v0:
   batch_size: 500
   gamma: 0.9995
   gae_lambda: 0.99
-  learning_rate: lin_2e-3
+  n_epochs: 20
+  clip_range: 0.07
+  learning_rate: lin_1e-3
   ent_coef: 0.005
   callback: sb3_constraints.callbacks.EntropyDecayCallback
-  policy_kwargs: dict(log_std_init=-1)
+  policy_kwargs: dict(log_std_init=-0.5, net_arch=dict(pi=[32, 32], vf=[64, 64]))
 
 # From Bullet-Safety-Gym: pass --gym-packages bullet_safety_gym.
 SafetyBallCircle-v0:

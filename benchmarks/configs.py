@@ -64,7 +64,7 @@ TABLES = {
         if env.endswith("Nav-v0")
     },
 }
-# This config was changed after a run on the usual seeds, as Swimmer's was.
+# This config was changed after a run on the usual seeds, as Swimmer's and the Point robot's were.
 TABLES["examples"]["ObstacleNav, sac"] = Task("ObstacleNav-v0", "lagrangian_sac", seeds=range(303, 306))
 TASKS = {name: task for tasks in TABLES.values() for name, task in tasks.items()}
 

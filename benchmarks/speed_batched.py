@@ -42,9 +42,9 @@ class TimedConstraints(ConstraintSet):
         with timed("accounting"):
             super().record(*arguments)
 
-    def update(self, gamma):
+    def update(self, *arguments):
         with timed("accounting"):
-            return super().update(gamma)
+            return super().update(*arguments)
 
     def penalise_advantages(self, *arguments):
         with timed("advantages"):

@@ -46,15 +46,15 @@ class TimedConstraints(ConstraintSet):
         with timed("accounting"):
             return super().update(*arguments)
 
-    def penalise_advantages(self, *arguments):
-        with timed("advantages"):
-            super().penalise_advantages(*arguments)
-
 
 class TimedPPO(LagrangianPPO):
     def _setup_model(self):
         self.constraints = TimedConstraints()
         super()._setup_model()
+
+    def _reshape(self, rollout):
+        with timed("advantages"):
+            super()._reshape(rollout)
 
 
 def shares(n_envs):
